@@ -1,0 +1,3 @@
+from dask_oarnight.cli import main
+
+main(prog_name="oarnight")

@@ -1,0 +1,195 @@
+"""What a batch system must offer."""
+
+import logging
+import os
+import shlex
+import signal
+import subprocess
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from dask_oarnight.errors import BackendDown, NoRoom, Refused
+from dask_oarnight.planning.calendar import Period
+from dask_oarnight.planning.slots import Planning
+from dask_oarnight.request import Request
+from dask_oarnight.runs.history import Status
+
+logger = logging.getLogger("dask_oarnight")
+
+# What the supervisor makes of a signal: the end is near, or the user cancels.
+WARNING_SIGNAL, CANCEL_SIGNAL = signal.SIGUSR2, signal.SIGUSR1
+
+
+class Busy(NoRoom):
+    """The batch system has no room then. It may say when it would."""
+
+    def __init__(self, message: str, could_start: int | None = None) -> None:
+        super().__init__(message)
+        self.could_start = could_start
+
+
+class OverLimit(Refused):
+    """The site will take the job later: the user holds too many, or it is too far ahead."""
+
+
+@dataclass(frozen=True)
+class Window:
+    start: int
+    end: int
+    # One number per cluster of the request, or a single one.
+    sizes: tuple[int, ...]
+    # "reserve", "batch" or "besteffort".
+    booking: str
+    # For a job that is not reserved: the moment by which it must have ended, if any.
+    deadline: int | None = None
+    # Whether the site's own rule for night jobs describes this window.
+    site_night: bool = False
+    excluded: tuple[str, ...] = ()
+
+    @property
+    def nodes(self) -> int:
+        return sum(self.sizes)
+
+    @property
+    def walltime(self) -> int:
+        return self.end - self.start
+
+
+@dataclass(frozen=True)
+class Submission:
+    name: str
+    command: Sequence[str]
+    request: Request
+    window: Window
+    log: Path
+    # A command for the batch system to run on this host when the job starts and when it ends.
+    hook: Sequence[str] | None = None
+    mail: str | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    name: str | None
+    phase: Literal["waiting", "running", "ended"]
+    start: int | None = None
+    end: int | None = None
+    is_reservation: bool = False
+    # For a job that has ended: what that means if its supervisor left no word.
+    status: Status = Status.INTERRUPTED
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    cores: int
+    memory: int | None = None
+
+
+@dataclass(frozen=True)
+class Allocation:
+    job_id: str
+    nodes: Sequence[Node]
+    # The node that runs the supervisor.
+    here: str
+    # None where only the booking tells.
+    end: float | None
+    details: Mapping[str, object] = field(default_factory=dict)
+
+
+class Backend(ABC):
+    name: str
+    title: str
+    # Whether the nodes are hosts of their own, rather than parts of this machine.
+    real_nodes = True
+    # How many seconds too early the warning of the job's end may come.
+    warning_earliness = 5
+
+    def platform(self) -> str | None:
+        """The platform whose usage policy applies here, if we know one."""
+        return None
+
+    def site(self) -> str:
+        return os.uname().nodename.partition(".")[0]
+
+    def settle(self, request: Request) -> tuple[Request, list[str]]:
+        """The request with the site's own defaults filled in, and what the user should know of them."""
+        return request, []
+
+    def forget(self, job_id: str) -> None:  # noqa: B027
+        """Drop whatever the back end itself keeps about a job that has ended."""
+
+    @abstractmethod
+    def check(self, request: Request) -> list[str]:
+        """Refuse what this batch system cannot honour, and return what the user should know."""
+
+    @abstractmethod
+    def planning(self, request: Request, period: Period, excluded: Collection[str]) -> Planning:
+        """The hosts that match the request and their bookings. Raises ``BackendDown`` if it cannot tell."""
+
+    @abstractmethod
+    def header(self, submission: Submission) -> str:
+        """The options of the submission, for people to read."""
+
+    @abstractmethod
+    def submit(self, submission: Submission) -> str:
+        """The id of the accepted job. Raises ``Refused`` with the batch system's own words."""
+
+    @abstractmethod
+    def query(self, job_ids: Collection[str]) -> dict[str, Job]:
+        """Those of the jobs that the batch system still knows."""
+
+    @abstractmethod
+    def own_jobs(self) -> list[Job]:
+        """The user's jobs that have not ended."""
+
+    @abstractmethod
+    def cancel(self, job_id: str) -> None:
+        """Kill or withdraw the job. One that has already ended is no error."""
+
+    @abstractmethod
+    def ask_to_stop(self, job_id: str) -> bool:
+        """Send ``CANCEL_SIGNAL`` to the running job's supervisor, and say whether that worked."""
+
+    @abstractmethod
+    def hook_problem(self, hook: Sequence[str]) -> str | None:
+        """Why the batch system could not run that command on this host."""
+
+    @abstractmethod
+    def version(self) -> str: ...
+
+    @abstractmethod
+    def allocation(self) -> Allocation:
+        """Inside a job: what it was granted."""
+
+    @abstractmethod
+    def on_node(self, node: str, command: Sequence[str]) -> list[str]:
+        """Inside a job: the command line that runs ``command`` on another of its nodes."""
+
+
+def call(
+    command: Sequence[str], environment: Mapping[str, str] | None = None, timeout: float = 60
+) -> subprocess.CompletedProcess[str]:
+    """Run a batch command. It may be setuid, so on a time-out it is abandoned rather than killed."""
+    logger.debug("$ %s", shlex.join(command))
+    try:
+        process = subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            errors="replace",
+        )
+        output, errors = process.communicate(timeout=timeout)
+    except OSError as error:
+        raise BackendDown(f"Cannot run {command[0]}: {error.strerror}. Is this the frontend?") from None
+    except subprocess.TimeoutExpired:
+        raise BackendDown(f"{command[0]} gave no answer in {timeout:.0f} s. Try again later.") from None
+    logger.debug("%s[exit %d]", (output + errors)[:20_000], process.returncode)
+    return subprocess.CompletedProcess(command, process.returncode, output, errors)

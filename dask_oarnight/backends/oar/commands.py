@@ -1,0 +1,217 @@
+"""Builds the arguments of ``oarsub``. Pure functions."""
+
+import math
+import re
+import shlex
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timezone, tzinfo
+
+from dask_oarnight import text
+from dask_oarnight.backends.base import Submission
+from dask_oarnight.errors import BadInput
+from dask_oarnight.request import Request
+
+_NODE_LEVELS = ("nodes", "node", "host", "network_address")
+# OAR refuses anything else in -O, and passes a hook's words to a shell unquoted.
+PLAIN_PATH = re.compile(r"[A-Za-z0-9_./-]+")
+_LONG_NAMES = {
+    "-r": "--reservation",
+    "-l": "--resource",
+    "-p": "--property",
+    "-t": "--type",
+    "-n": "--name",
+    "-d": "--directory",
+    "-I": "--interactive",
+    "-C": "--connect",
+    "-S": "--scanscript",
+}
+_OURS = {
+    "--reservation": "reservation",
+    "--resource": "nodes, cores, gpus, resource_spec and walltime",
+    "--name": "job_name",
+    "--notify": "notify",
+    "--checkpoint": "stop_margin",
+    "--signal": "stop_margin",
+    "--directory": "the script's own working directory",
+    **dict.fromkeys(("--interactive", "--connect", "--scanscript", "--resubmit"), "plain oarsub"),
+    **dict.fromkeys(("--array", "--array-param-file"), "one booking per run"),
+}
+_ON_FRONTEND = "runs the job's command on the frontend, where Dask must not run"
+_IMPOSSIBLE_TYPES = {"deploy": _ON_FRONTEND, "cosystem": _ON_FRONTEND, "noop": "runs no command"}
+
+
+@dataclass(frozen=True)
+class Share:
+    """What the job takes of each node."""
+
+    levels: tuple[tuple[str, int], ...] = ()
+    condition: str | None = None
+
+
+@dataclass(frozen=True)
+class Extras:
+    """``job_extra_directives``, with filters and types taken out to be merged with ours."""
+
+    conditions: tuple[str, ...]
+    types: tuple[str, ...]
+    options: tuple[tuple[str, ...], ...]
+
+
+def node_share(request: Request) -> Share:
+    if not request.resource_spec:
+        if request.gpus:
+            return Share((("gpu", request.gpus),))
+        return Share((("core", request.cores),) if request.cores else ())
+    spec = request.resource_spec
+    match = re.fullmatch(r'\s*"?(?:\{(.*)\})?\s*/?((?:\w+=\d+/?)+)"?\s*', spec)
+    if not match:
+        raise BadInput(
+            f"resource_spec: {spec!r} must describe one node's share, like '/nodes=1/core=4'. "
+            "Give the length as walltime and the number of nodes as nodes."
+        )
+    levels = [(name, int(number)) for name, number in re.findall(r"(\w+)=(\d+)", match[2])]
+    for position, (name, number) in enumerate(levels):
+        if name in _NODE_LEVELS and (number != 1 or position):
+            raise BadInput(
+                f"resource_spec: {spec!r} must describe one node's share. Start it with {name}=1, "
+                f"and give nodes={number}."
+            )
+    return Share(tuple(level for level in levels if level[0] not in _NODE_LEVELS), match[1])
+
+
+def extras(request: Request) -> Extras:
+    conditions, types, options = [], [], []
+    for directive in request.job_extra_directives:
+        words = shlex.split(directive)
+        # dask-jobqueue's users write -p cluster='dahu', whose quotes belong to SQL.
+        if bare := re.fullmatch(r"""\s*(?:-p|--property)[ =]\s*([^"'\s].*)""", directive, re.DOTALL):
+            words = ["-p", bare[1]]
+        for option, *values in _grouped(words, directive):
+            name = _LONG_NAMES.get(option, option)
+            if name in _OURS:
+                raise BadInput(f"job_extra_directives: {option} would fight the booking. Use {_OURS[name]}.")
+            if name == "--property":
+                conditions += values
+            elif name == "--type":
+                types += values
+            else:
+                options.append((option, *values))
+    return Extras(tuple(conditions), tuple(types), tuple(options))
+
+
+def _grouped(words: list[str], directive: str) -> list[list[str]]:
+    groups: list[list[str]] = []
+    for word in words:
+        if match := re.fullmatch(r"(--[\w-]+)(?:=(.*))?|(-\w)=?(.+)?", word, re.DOTALL):
+            groups.append([part for part in match.groups() if part is not None])
+        elif groups and (len(groups[-1]) == 1 or _LONG_NAMES.get(groups[-1][0], groups[-1][0]) in _OURS):
+            groups[-1].append(word)
+        else:
+            # OAR would take it for the job's command, and drop ours without a word.
+            raise BadInput(f"job_extra_directives: {word!r} in {directive!r} belongs to no option. Quote it.")
+    return groups
+
+
+def job_types(request: Request) -> list[str]:
+    types = list(dict.fromkeys([*request.job_types, *extras(request).types]))
+    for job_type in types:
+        if why := _IMPOSSIBLE_TYPES.get(job_type.partition("=")[0].strip()):
+            raise BadInput(f"The job type {job_type!r} {why}. Leave it out.")
+    return types
+
+
+def _literal(value: str) -> str:
+    return "'" + value.replace("'", "''") + "'"
+
+
+def node_filter(request: Request, excluded: Collection[str] = ()) -> str | None:
+    """One SQL condition: OAR keeps only the last ``-p``."""
+    conditions = [request.properties, node_share(request).condition, *extras(request).conditions]
+    if request.cluster:
+        conditions.append(f"cluster={_literal(request.cluster)}")
+    per_core = request.memory_per_core_property_name
+    if request.memory and request.cores and per_core not in (None, "not_applicable"):
+        conditions.append(f"{per_core}>={math.ceil(request.memory / request.cores / 2**20)}")
+    if excluded:
+        conditions.append(f"network_address NOT IN ({', '.join(map(_literal, sorted(excluded)))})")
+    present = [condition for condition in conditions if condition]
+    return present[0] if len(present) == 1 else " AND ".join(f"({c})" for c in present) or None
+
+
+def resources(request: Request, sizes: Sequence[int], walltime: int) -> str:
+    share = "".join(f"/{name}={number}" for name, number in node_share(request).levels)
+    prefixes = [f"{{cluster={_literal(name)}}}" for name, _ in request.nodes.by_cluster] or [""]
+    parts = [f"{prefix}/nodes={size}{share}" for prefix, size in zip(prefixes, sizes, strict=True)]
+    if request.subnets:
+        parts.insert(0, f"slash_22={request.subnets}")
+    return f"{'+'.join(parts)},walltime={walltime // 3600}:{walltime // 60 % 60:02}:{walltime % 60:02}"
+
+
+def date(epoch: float, zone: tzinfo) -> str:
+    return f"{datetime.fromtimestamp(epoch, zone):%Y-%m-%d %H:%M:%S}"
+
+
+def client_zone(start: int, site_zone: tzinfo) -> tzinfo:
+    """OAR reads ``-r`` on the client's clock. When the clocks go back, only UTC can name the repeated hour."""
+    local = datetime.fromtimestamp(start, site_zone)
+    return (
+        site_zone if local.replace(fold=0).utcoffset() == local.replace(fold=1).utcoffset() else timezone.utc
+    )
+
+
+def timing_types(submission: Submission, site_zone: tzinfo, now: float) -> list[str]:
+    window = submission.window
+    if window.booking == "reserve":
+        return []
+    if window.site_night:
+        return ["night"]
+    types = ["besteffort"] if window.booking == "besteffort" else []
+    if window.start > now:
+        types.append(f"postpone={date(window.start, site_zone)}")
+    if window.deadline:
+        types.append(f"deadline={date(window.deadline, site_zone)}")
+    return types
+
+
+def warning_lead(submission: Submission) -> int:
+    margin = submission.request.margin(submission.window.walltime)
+    # OAR makes the job that pre-empts ours wait this long.
+    return min(margin, 60) if submission.window.booking == "besteffort" else margin
+
+
+def options(submission: Submission, site_zone: tzinfo, now: float) -> list[tuple[str, ...]]:
+    request, window = submission.request, submission.window
+    log = str(submission.log) if PLAIN_PATH.fullmatch(str(submission.log)) else "/dev/null"
+    # OAR 3 knows only the long form of --name. A quote in -d would turn the node Suspected.
+    needed: list[tuple[str, ...]] = [
+        ("--name", submission.name),
+        ("-l", resources(request, window.sizes, window.walltime)),
+        ("-d", "/"),
+    ]
+    if window.booking == "reserve":
+        needed.append(("-r", date(window.start, client_zone(window.start, site_zone))))
+    types = dict.fromkeys([*job_types(request), *timing_types(submission, site_zone, now)])
+    needed += [("-t", job_type) for job_type in types]
+    notify = f"mail:{submission.mail}" if submission.mail else None
+    if submission.hook:
+        notify = f"[RUNNING,END,ERROR]exec:{' '.join(submission.hook)}"
+    optional = {
+        "-q": request.queue,
+        "--project": request.project,
+        "-p": node_filter(request, window.excluded),
+        "-O": log,
+        "-E": log,
+        "--checkpoint": str(warning_lead(submission)),
+        "--notify": notify,
+    }
+    kept = [
+        (option, value)
+        for option, value in optional.items()
+        if value and not any(skip in f"#OAR {option} {value}" for skip in request.job_directives_skip)
+    ]
+    return [*needed, *kept, *extras(request).options]
+
+
+def inline_script(submission: Submission) -> str:
+    return "exec " + text.shell_line(submission.command)

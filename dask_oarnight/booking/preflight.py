@@ -1,0 +1,230 @@
+"""Whatever can be found by day, before anything is booked."""
+
+import ast
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from dask_oarnight import text
+from dask_oarnight.config import Resolved
+from dask_oarnight.errors import BadInput
+from dask_oarnight.request import STOCK_WORKER, Request
+from dask_oarnight.runs import launcher
+from dask_oarnight.runs.program import Program
+
+_OUR_WORKER_OPTIONS = {"--nworkers": "processes", "--nprocs": "processes", "--name": "name"}
+_OUR_SCHEDULER_OPTIONS = ("security", "protocol", "loop", "scheduler_file")
+
+
+def parse_script(path: str) -> ast.Module:
+    try:
+        source = Path(path).read_bytes()
+    except OSError as error:
+        raise BadInput(f"Cannot read the script {path}: {error.strerror}. Check its path.") from None
+    if path.endswith(".ipynb"):
+        raise BadInput(f"{path} is a notebook. Export it first: jupyter nbconvert --to script.")
+    try:
+        tree = ast.parse(source, path)
+        compile(tree, path, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError) as error:
+        where = f", line {error.lineno}" if isinstance(error, SyntaxError) and error.lineno else ""
+        raise BadInput(
+            f"{path}{where}: {type(error).__name__}: {error.args[0]}. Mend it and submit again."
+        ) from None
+    return tree
+
+
+def check_script(program: Program, resolved: Resolved, is_running: bool) -> list[str]:
+    tree = parse_script(program.script)
+    _check_siblings(tree, os.path.dirname(program.script), {program.script})
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    scaling = next(_scaling_calls(tree, calls), None)
+    if scaling and "nodes" not in resolved.given and not resolved.request.n_workers:
+        raise BadInput(
+            f"{program.script}, line {scaling.lineno}, scales the cluster, but that line only runs at night, "
+            "within the nodes booked now. Give their number: nodes=..."
+        )
+    notes = []
+    if not is_running and any(_called_name(call) == "OARNightCluster" for call in calls):
+        notes.append(
+            "The script builds an OARNightCluster itself. This booking's options apply, not the script's."
+        )
+    for call in calls:
+        local_keywords = {keyword.arg for keyword in call.keywords} & {
+            "n_workers",
+            "threads_per_worker",
+            "processes",
+        }
+        if _called_name(call) == "LocalCluster" or (_called_name(call) == "Client" and local_keywords):
+            notes.append(
+                f"Line {call.lineno} asks for a local cluster. Only a bare Client() finds the booked nodes."
+            )
+    return notes
+
+
+def _check_siblings(tree: ast.Module, directory: str, seen: set[str]) -> None:
+    """A syntax error in a module beside the script would waste the night just as well."""
+    for node in tree.body:
+        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        names += [node.module] if isinstance(node, ast.ImportFrom) and node.module else []
+        for name in names:
+            path = os.path.join(directory, *name.split(".")) + ".py"
+            if path not in seen and os.path.isfile(path):
+                seen.add(path)
+                _check_siblings(parse_script(path), directory, seen)
+
+
+def _called_name(call: ast.expr | None) -> str | None:
+    call = call.value if isinstance(call, ast.Await) else call
+    if not isinstance(call, ast.Call):
+        return None
+    return getattr(call.func, "id", None) or getattr(call.func, "attr", None)
+
+
+def _scaling_calls(tree: ast.Module, calls: list[ast.Call]) -> Iterator[ast.Call]:
+    """Calls of ``scale`` or ``adapt`` on what looks like the cluster, and not on a scaler or an image."""
+    classes, clusters = {"OARNightCluster"}, set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.alias) and node.name == "OARNightCluster":
+            classes.add(node.asname or node.name)
+        elif isinstance(node, ast.Assign) and _called_name(node.value) in classes:
+            clusters.update(map(ast.unparse, node.targets))
+        elif (
+            isinstance(node, ast.withitem)
+            and node.optional_vars
+            and _called_name(node.context_expr) in classes
+        ):
+            clusters.add(ast.unparse(node.optional_vars))
+    for call in calls:
+        if isinstance(call.func, ast.Attribute) and call.func.attr in ("scale", "adapt"):
+            owner = ast.unparse(call.func.value)
+            if (
+                owner in clusters
+                or owner.rpartition(".")[2] == "cluster"
+                or _called_name(call.func.value) in classes
+            ):
+                yield call
+
+
+def check_request(request: Request) -> Request:
+    """Refuse options that contradict each other or this machine. Paths come back absolute."""
+    if request.cluster and request.nodes.by_cluster:
+        raise BadInput("nodes already names its clusters. Leave cluster out.")
+    if request.processes and request.gpus and request.processes != request.gpus:
+        raise BadInput("With gpus there is one worker per GPU. Leave processes out.")
+    if request.processes and request.cores and request.processes > request.cores:
+        raise BadInput(f"{request.processes} processes cannot share {request.cores} cores. Lower processes.")
+    if request.protocol and request.protocol.startswith("tls") != bool(request.security):
+        raise BadInput(
+            f"protocol={request.protocol!r} needs security={not request.security}. Set it, or drop protocol."
+        )
+    if "\n" in (request.state_directory or ""):
+        raise BadInput("The path of the state directory holds a line break. Set state_directory.")
+    for ours in _OUR_SCHEDULER_OPTIONS:
+        if ours in (request.scheduler_options or {}):
+            raise BadInput(f"scheduler_options: the run sets {ours!r} itself. Leave it out.")
+    _check_dask_arguments(request)
+    _check_shell(request)
+    _check_python(request)
+    _check_notifications(request)
+    staged = _existing("stage_in", request.stage_in)
+    if len({os.path.basename(path) for path in staged}) < len(staged):
+        raise BadInput(
+            "stage_in: two paths have the same name, and would collide in scratch. Stage their parent."
+        )
+    return replace(request, inputs=_existing("inputs", request.inputs), stage_in=staged)
+
+
+def check_margin(request: Request, walltime: int) -> None:
+    if request.margin(walltime) >= walltime:
+        raise BadInput(
+            f"A clean stop of {text.duration(request.margin(walltime))} leaves no time in a job of "
+            f"{text.duration(walltime)}. Shorten stop_margin, or lengthen walltime."
+        )
+
+
+def _existing(option: str, paths: tuple[str, ...]) -> tuple[str, ...]:
+    absolute = tuple(os.path.abspath(os.path.expanduser(path)) for path in paths)
+    for path in absolute:
+        if not os.path.exists(path):
+            raise BadInput(f"{option}: {path} does not exist. Check its path.")
+    return absolute
+
+
+def _check_dask_arguments(request: Request) -> None:
+    if request.scheduler_options:
+        import inspect
+
+        from distributed import Scheduler
+
+        known = inspect.signature(Scheduler).parameters
+        for name in request.scheduler_options.keys() - known.keys():
+            raise BadInput(
+                f"scheduler_options: Dask's Scheduler has no {name!r}.{text.suggestion(name, known)}"
+            )
+    words = shlex.split(" ".join(request.worker_extra_args))
+    flags = [word.partition("=")[0] for word in words if word.startswith("--")]
+    for flag in _OUR_WORKER_OPTIONS.keys() & flags:
+        raise BadInput(f"worker_extra_args: the run sets {flag} itself. Use {_OUR_WORKER_OPTIONS[flag]}.")
+    # A preloaded module may take options of its own.
+    if flags and request.worker_command == STOCK_WORKER and "--preload" not in flags:
+        from distributed.cli.dask_worker import main
+
+        options = {name for option in main.params for name in (*option.opts, *option.secondary_opts)}
+        for flag in set(flags) - options:
+            raise BadInput(f"worker_extra_args: 'dask worker' has no {flag}.{text.suggestion(flag, options)}")
+
+
+def _check_shell(request: Request) -> None:
+    scripts = []
+    if request.job_script_prologue:
+        scripts.append(
+            ("job_script_prologue", launcher.prologue_shell(request), launcher.prologue(request, Path(), {}))
+        )
+    if request.health_check:
+        scripts.append(("health_check", ["/bin/sh"], request.health_check))
+    for option, shell, script in scripts:
+        with tempfile.NamedTemporaryFile("w", prefix=option) as file:
+            file.write(script)
+            file.flush()
+            _must_succeed([*shell, "-n", file.name], f"{option} is not valid shell")
+
+
+def _check_python(request: Request) -> None:
+    # A prologue may be what makes the interpreter work, and is not ours to run on a frontend.
+    if request.python and not request.job_script_prologue:
+        if not os.path.isabs(python := launcher.night_python(request)) and (
+            os.sep in python or not shutil.which(python)
+        ):
+            raise BadInput(f"python: {python!r} is not on PATH. Give the interpreter's absolute path.")
+        command = [python, "-c", "import dask_oarnight, distributed"]
+        _must_succeed(command, f"python: {python} needs dask-oarnight installed")
+
+
+def _must_succeed(command: list[str], complaint: str) -> None:
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace", cwd="/")
+    except OSError as error:
+        raise BadInput(f"{complaint}: {error}") from None
+    if result.returncode:
+        raise BadInput(f"{complaint}: {' '.join(result.stderr.splitlines()[-2:])}")
+
+
+def _check_notifications(request: Request) -> None:
+    for position, target in enumerate(request.notify, 1):
+        if target.startswith(("mail:", "exec:")):
+            continue
+        if not find_spec("apprise"):
+            raise BadInput("notify: a URL needs Apprise. Install this package with its [notify] extra.")
+        from dask_oarnight.booking.notify import apprise_for
+
+        if not apprise_for(target):
+            raise BadInput(
+                f"notify: Apprise does not understand entry {position} ({target.partition(':')[0]}://...)."
+            )

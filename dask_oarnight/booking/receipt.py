@@ -1,0 +1,106 @@
+"""What the user reads before going home."""
+
+import time
+from collections.abc import Iterable
+
+from dask_oarnight import config, text
+from dask_oarnight.booking import routes
+from dask_oarnight.booking.reconcile import RunState, backend_of, survey
+from dask_oarnight.runs import launcher
+from dask_oarnight.runs.folder import RunFolder, scan
+from dask_oarnight.runs.history import Status
+
+_BOOKINGS = {
+    "reserve": "an advance reservation",
+    "batch": "a batch job: the start is the earliest, not a reservation",
+    "besteffort": "besteffort: it starts when nodes are idle, and may be pre-empted",
+}
+
+
+def command_for(folder: RunFolder, *words: str) -> str:
+    """A command to paste, with the state directory if a plain ``oarnight`` would not find it."""
+    if folder.state_directory != config.state_directory():
+        words += ("--state-directory", str(folder.state_directory))
+    return text.shell_line(["oarnight", *words])
+
+
+def receipt(state: RunState, notes: Iterable[str] = ()) -> str:
+    folder, attempt = state.folder, state.history.current
+    job, zone, request = attempt.job, folder.zone, folder.request
+    warnings = []
+    if attempt.job_id:
+        rows = [
+            ("Job", f"{attempt.job_id} ({backend_of(folder).title}), {_BOOKINGS[job['booking']]}"),
+            ("Start", text.moment(job["start"], zone)),
+            ("End", f"{text.moment(job['end'], zone)} ({text.duration(job['end'] - job['start'])})"),
+            ("Nodes", str(request.nodes) if request.nodes.by_cluster else str(job["nodes"])),
+        ]
+        if job["excluded"]:
+            rows.append(("Left out", f"{text.some_of(job['excluded'])} (see 'oarnight nodes')"))
+        if job["site_night"]:
+            rows.append(("Note", "If it finds no room tonight, the site moves it to a following night."))
+    else:
+        rows = [("Waiting", attempt.reason or "")]
+        rows += [("Start", f"{text.moment(state.start, zone)}, if still free")] if state.start else []
+        if waker := _who_will_book(state):
+            rows.append(("Booked by", waker))
+        else:
+            warnings.append(
+                f"NOTHING WILL BOOK THIS RUN: none of your jobs can do it in time. Run "
+                f"'{command_for(folder, 'deploy')}' by hand or from cron before its window."
+            )
+    if request.max_attempts > attempt.number:
+        rows.append(
+            ("Attempts", f"up to {request.max_attempts}. Work that is not checkpointed starts again.")
+        )
+        warnings += _continuation_warnings(state)
+    rows += [
+        ("Logs", str(folder.logs(attempt.number))),
+        ("Follow", command_for(folder, "logs", "-f", folder.id)),
+        ("Cancel", command_for(folder, "cancel", folder.id)),
+        *(("Note", note) for note in notes),
+    ]
+    title = f"{'Booked' if attempt.job_id else 'Queued'} run {folder.id} ({folder.record['name']})"
+    lines = [title, *(f"  {label:<10}{value}" for label, value in rows), *(f"WARNING: {w}" for w in warnings)]
+    return text.printable("\n".join(lines))
+
+
+def _ssh_problem(folder: RunFolder) -> str | None:
+    frontend = folder.record["frontend"]
+    return routes.ssh_problem(frontend) if frontend else None
+
+
+def _who_will_book(state: RunState) -> str | None:
+    queued = state.history.current.events["queued"]
+    opens, expires = max(queued.get("opens", 0), time.time()), queued["expires"] or float("inf")
+    chances = [
+        (moment, verb, other)
+        for other in survey(scan(state.folder.state_directory), [])
+        if other.status in (Status.BOOKED, Status.RUNNING)
+        for moment, verb in ((other.history.current.start, "starts"), (other.history.current.end, "ends"))
+        if moment and opens <= max(moment, time.time() if other.status is Status.BOOKED else 0) < expires
+    ]
+    ssh_works = None
+    for moment, verb, other in sorted(chances, key=lambda chance: chance[0]):
+        hook = other.history.current.job.get("hook")
+        if not hook and ssh_works is None:
+            ssh_works = not _ssh_problem(state.folder)
+        if hook or ssh_works:
+            route = "the batch system's hook" if hook else "ssh"
+            return f"run {other.folder.id} when it {verb} ({text.moment(moment, state.folder.zone)}), through {route}"
+    return None
+
+
+def _continuation_warnings(state: RunState) -> list[str]:
+    folder = state.folder
+    backend = backend_of(folder)
+    if routes.batch_mail(folder.request, backend):
+        why = "the job's one notification is taken by the mail"
+    elif routes.hook_command(backend, folder.launcher, create=False):
+        return []
+    else:
+        why = backend.hook_problem(launcher.command(folder.launcher, "wake")) or ""
+    deploy = f"Run '{command_for(folder, 'deploy')}' by hand or from cron."
+    if problem := _ssh_problem(folder):
+        return [f"NOTHING WILL BOOK THE NEXT ATTEMPT: {why}, and {problem} {deploy}"]
+    return [f"A job killed without warning cannot book its next attempt, since {why}. {deploy}"]

@@ -1,0 +1,137 @@
+"""From options and a program to a booked run, or to the preview of one."""
+
+import os
+import shutil
+import socket
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from dask_oarnight import backends, config, text
+from dask_oarnight.backends.base import Window
+from dask_oarnight.booking import preflight
+from dask_oarnight.booking.booker import Booker, submission
+from dask_oarnight.booking.reconcile import RunState, look
+from dask_oarnight.booking.scout import Scout
+from dask_oarnight.errors import BackendDown, BadInput, OARNightError, Refused
+from dask_oarnight.planning.reservation import spans
+from dask_oarnight.runs import creation, launcher
+from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.program import Program
+
+
+@dataclass(frozen=True, repr=False)
+class Preview:
+    """What would be submitted."""
+
+    window: Window
+    site: str
+    job_header: str
+    script: str
+    summary: str
+    scout: Scout
+
+    def job_script(self) -> str:
+        return self.script
+
+    def __repr__(self) -> str:
+        return f"<Dry run: {self.summary}>"
+
+
+class Application:
+    """A request that has passed every check that needs no booking."""
+
+    def __init__(self, resolved: config.Resolved, program: Program, is_running: bool = False) -> None:
+        if "OARNIGHT_RUN" in os.environ:
+            raise Refused("One script is one booking: a run cannot book another. Call book() from outside.")
+        self._program = program
+        self._asked = int(time.time())
+        self.notes = preflight.check_script(program, resolved, is_running)
+        request = preflight.check_request(resolved.request)
+        self.scout = scout = Scout(request, backends.detect(request.backend, required=not request.dry_run))
+        self.notes += scout.backend.check(request)
+        self._when = scout.when(self._asked)
+        if span := next(spans(self._when, request.walltime, scout.policy, self._asked), None):
+            preflight.check_margin(request, span.shortest)
+        if resolved.inherited:
+            self.notes.append(f"Taken from jobqueue.oar: {', '.join(resolved.inherited)}.")
+        if scout.backend.real_nodes and scout.state_directory.is_relative_to("/tmp"):
+            self.notes.append(f"Nodes rarely share {scout.state_directory}. If not, set state_directory.")
+        self._path = scout.state_directory / "runs" / creation.new_id()
+
+    def preview(self) -> Preview:
+        scout, request = self.scout, self.scout.request
+        window = scout.find(self._when)
+        job = submission(scout, self._path, request.name or self._program.stem, 1, window, dry=True)
+        header = scout.backend.header(job)
+        remarks = [
+            f"interpreter: {launcher.night_python(request)}",
+            f"script: {text.shell_line(self._program.argv)}",
+        ]
+        remarks += [
+            f"prologue: {line}" for lines in request.job_script_prologue for line in lines.splitlines()
+        ]
+        remarks += [f"note: {note}" for note in self.notes]
+        lines = [header, *(f"# {text.printable(' '.join(remark.splitlines()))}" for remark in remarks)]
+        script = "\n".join([*lines, f"exec {text.shell_line(job.command)}", ""])
+        summary = (
+            f"{text.count(window.nodes, 'node')} from {text.moment(window.start, scout.zone)} to "
+            f"{text.moment(window.end, scout.zone)} on {scout.backend.title} ({window.booking})"
+        )
+        return Preview(window, scout.backend.site(), header, script, summary, scout)
+
+    def book(self) -> RunState:
+        scout = self.scout
+        details = {
+            "asked": self._asked,
+            "backend": scout.backend.name,
+            "site": scout.backend.site(),
+            "timezone": scout.policy.calendar.timezone,
+            "directory": self._program.directory,
+            "frontend": socket.getfqdn() if scout.backend.real_nodes else None,
+        }
+        # "auto" is settled now: a node, or a later release, might settle it otherwise.
+        policy = scout.policy.name if scout.request.policy == "auto" else scout.request.policy
+        request = replace(scout.request, policy=policy)
+        folder, notes = creation.create(
+            self._path, request, self._program, details, config.distributed_settings()
+        )
+        self.notes += notes
+        try:
+            self._link_logs(folder)
+            with folder.claim():
+                Booker(folder, folder.journal("day"), scout).book_now()
+        except BaseException as error:
+            self._undo(folder, error)
+            raise
+        return RunState(folder, folder.history())
+
+    def _log_link(self) -> Path | None:
+        directory = self.scout.request.log_directory
+        return Path(directory).expanduser() / f"oarnight-{self._path.name}" if directory else None
+
+    def _link_logs(self, folder: RunFolder) -> None:
+        if link := self._log_link():
+            try:
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(folder.path / "attempts")
+            except OSError as error:
+                raise BadInput(f"log_directory: cannot write in {link.parent}: {error.strerror}.") from None
+
+    def _undo(self, folder: RunFolder, cause: BaseException) -> None:
+        """Leave nothing booked; or, if a job may exist, leave the folder through which it will be found."""
+        if not isinstance(cause, Refused | BadInput) and "submitting" in folder.history().current.events:
+            folder.journal("day").record("cancelled", 1)
+            with suppress(OARNightError):
+                if job_id := look(folder).history.current.job_id:
+                    self.scout.backend.cancel(job_id)
+            if isinstance(cause, BackendDown):
+                cause.args = (
+                    f"{cause} If the job appears after all, 'oarnight cancel {folder.id}' removes it.",
+                )
+            return
+        shutil.rmtree(folder.path, ignore_errors=True)
+        with suppress(OSError):
+            if link := self._log_link():
+                link.unlink()

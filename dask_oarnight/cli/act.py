@@ -1,0 +1,166 @@
+"""``cancel``, ``resume``, ``deploy`` and ``nodes``."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import click
+
+from dask_oarnight import text
+from dask_oarnight.booking import actions, backlog
+from dask_oarnight.booking.receipt import receipt
+from dask_oarnight.booking.reconcile import look, survey
+from dask_oarnight.cli.common import command, json_option, print_json, run_argument, runs_argument, say, warn
+from dask_oarnight.errors import BadInput, OARNightError
+from dask_oarnight.planning.calendar import named_zone
+from dask_oarnight.planning.durations import parse_duration
+from dask_oarnight.runs.bad_nodes import BadNodes
+from dask_oarnight.runs.folder import RunFolder, newest_first
+from dask_oarnight.runs.history import CUT_SHORT, LIVE, Status
+
+
+@command()
+@runs_argument
+@click.option("--experiment", metavar="NAME", help="Every live run of this experiment.")
+@click.option("--all", "everything", is_flag=True, help="Every live run.")
+@json_option
+def cancel(
+    state: Path, chosen: list[RunFolder], experiment: str | None, everything: bool, as_json: bool
+) -> None:
+    """Stop runs for good. A running job stops cleanly, and nothing is booked again.
+
+    \b
+    Examples:
+      oarnight cancel last
+      oarnight cancel --experiment grid-search
+    """
+    if bool(chosen) + bool(experiment) + everything != 1:
+        raise BadInput("Say what to cancel, in one way: RUN..., --experiment NAME or --all.")
+    problems: list[str] = []
+    if not chosen:
+        runs = [run for run in newest_first(state) if everything or run.record["experiment"] == experiment]
+        if experiment and not runs:
+            raise BadInput(
+                f"There is no experiment {experiment!r}. 'oarnight status --group-by experiment' lists them."
+            )
+        chosen = [run.folder for run in survey(runs, []) if run.status in LIVE]
+
+    def cancel_one(folder: RunFolder) -> str:
+        try:
+            return (
+                f"Run {folder.id} {'is' if actions.cancel(folder) else 'was already'} {look(folder).status}."
+            )
+        except OARNightError as error:
+            problems.append(f"Run {folder.id}: {error}")
+            return f"Run {folder.id} is not cancelled yet."
+
+    # The backlog goes first: a job that ends would book it.
+    queued = [folder for folder in chosen if folder.history().status is Status.QUEUED]
+    outcomes = list(map(cancel_one, queued))
+    with ThreadPoolExecutor(8) as pool:
+        outcomes += pool.map(cancel_one, [folder for folder in chosen if folder not in queued])
+    if as_json:
+        print_json([run.to_json() for run in survey(chosen, [])])
+    else:
+        say("\n".join(outcomes) or "No run is live.")
+    warn(problems)
+    sys.exit(1 if problems else 0)
+
+
+@command()
+@run_argument
+@click.option("--update-code", is_flag=True, help="Freeze today's code, after a bug fix.")
+@click.option("--keep-results", is_flag=True, help="Reuse saved results although code or packages changed.")
+@click.option("--reservation", help="When. Default: the next window like the first one.")
+@json_option
+def resume(
+    state: Path,
+    folder: RunFolder,
+    update_code: bool,
+    keep_results: bool,
+    reservation: str | None,
+    as_json: bool,
+) -> None:
+    """Book one more attempt of a run. Work that is not checkpointed starts again.
+
+    \b
+    Examples:
+      oarnight resume last
+      oarnight resume --update-code --keep-results experiment
+    """
+    run, notes = actions.resume(folder, update_code, keep_results, reservation)
+    click.echo(receipt(run, [*notes, "Work that is not checkpointed starts again."]), err=as_json)
+    if as_json:
+        print_json(run.to_json())
+
+
+@command()
+@click.option(
+    "--restrict-to",
+    type=click.Choice(["QUEUED", "INTERRUPTED"], case_sensitive=False),
+    help="Only runs that never started, or only runs to continue.",
+)
+@json_option
+def deploy(state: Path, restrict_to: str | None, as_json: bool) -> None:
+    """Book what waits in the backlog. Jobs do this as they start and end; so can cron.
+
+    \b
+    Example, in a crontab:
+      0 * * * * ~/venv/bin/oarnight deploy
+    """
+    problems: list[str] = []
+    tried = backlog.deploy(state, problems, restrict_to)
+    if as_json:
+        print_json([run.to_json() for run in tried])
+    else:
+        for run in tried:
+            booked = (
+                f"Job {run.history.current.job_id} starts {text.moment(run.start or 0, run.folder.zone)}."
+            )
+            say(f"Run {run.folder.id} is {run.status}. {run.history.reason or booked}")
+        if not tried:
+            spent = [run.folder.id for run in survey(newest_first(state), []) if run.status in CUT_SHORT]
+            hint = f" With no attempt left, for 'oarnight resume': {text.some_of(spent)}." if spent else ""
+            say(f"Nothing waits to be booked.{hint}")
+    warn(problems)
+    sys.exit(1 if problems or any(run.status is Status.FAILED for run in tried) else 0)
+
+
+@command()
+@click.argument("action", type=click.Choice(["list", "add", "clear"]), default="list")
+@click.argument("hosts", nargs=-1)
+@click.option("--reason", default="added by hand", help="With add: why.")
+@click.option(
+    "--for", "lifetime", default="7 days", metavar="DURATION", show_default=True, help="With add: how long."
+)
+@json_option
+def nodes(
+    state: Path, action: str, hosts: tuple[str, ...], reason: str, lifetime: str, as_json: bool
+) -> None:
+    """List, add or clear the bad nodes that bookings leave out.
+
+    \b
+    Examples:
+      oarnight nodes
+      oarnight nodes add gros-14.nancy.grid5000.fr --for 2d --reason 'slow disk'
+      oarnight nodes clear
+    """
+    bad_nodes = BadNodes(state)
+    if action == "add" and not hosts:
+        raise BadInput("Name the hosts to add, as the batch system names them.")
+    if action == "add":
+        for host in hosts:
+            bad_nodes.add(host, reason, parse_duration(lifetime))
+    elif action == "clear":
+        for host in hosts or [node.host for node in bad_nodes.current()]:
+            bad_nodes.clear(host)
+    listed, zone = bad_nodes.current(), named_zone(None)
+    if as_json:
+        print_json(
+            [{"host": n.host, "reason": n.reason, "expires": text.iso(n.expires, zone)} for n in listed]
+        )
+    else:
+        say(
+            "\n".join(f"{n.host}, until {text.moment(n.expires, zone)}: {n.reason}" for n in listed)
+            or "No node is left out."
+        )

@@ -1,0 +1,251 @@
+"""``doctor``: what would spoil tonight, found in seconds and without a job."""
+
+import os
+import shutil
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import click
+import psutil
+
+from dask_oarnight import backends, config, text
+from dask_oarnight.booking import routes
+from dask_oarnight.booking.scout import Scout
+from dask_oarnight.cli.common import command, json_option, print_json, request_options
+from dask_oarnight.cli.render import wrap
+from dask_oarnight.errors import OARNightError
+from dask_oarnight.planning.calendar import named_zone
+from dask_oarnight.request import OPTIONS, Request, parse_option
+from dask_oarnight.runs import launcher
+
+_NETWORK_FILE_SYSTEMS = (
+    "nfs",
+    "lustre",
+    "gpfs",
+    "beegfs",
+    "ceph",
+    "cifs",
+    "panfs",
+    "wekafs",
+    "fuse.glusterfs",
+)
+_PER_HOST = ("/tmp", "/var/tmp", "/dev/shm", "/run")
+_LEAST_ROOM = 200 * 2**20
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    # "ok", "warning" or "problem".
+    level: str
+    detail: str
+    fix: str | None = None
+
+
+def _configuration() -> Iterator[Finding]:
+    problems = []
+    for section in config.dask_config().get("jobqueue", {}):
+        if section != config.SECTION and str(section).lower().replace("-", "").replace("_", "") in (
+            "oarnight",
+            "oarnigth",
+        ):
+            problems.append(f"Nothing reads jobqueue.{section}: the section is called {config.SECTION}.")
+    if config.dask_config().get(config.SECTION, None):
+        problems.append(f"The section {config.SECTION} belongs under jobqueue.")
+    for name, value in config.user_settings(config.SECTION).items():
+        try:
+            config.parse_setting(name, value)
+        except OARNightError as error:
+            problems.append(str(error))
+    for problem in problems:
+        yield Finding(
+            "configuration",
+            "problem",
+            problem,
+            "Mend it in ~/.config/dask/ or in the DASK_JOBQUEUE__ variables.",
+        )
+    if not problems:
+        yield Finding("configuration", "ok", "every key is known")
+
+
+def _batch_system(scout: Scout) -> Iterator[Finding]:
+    backend = scout.backend
+    version, jobs = backend.version(), backend.own_jobs()
+    yield Finding(
+        "batch system", "ok", f"{backend.title} {version} answers; you have {text.count(len(jobs), 'job')}"
+    )
+
+
+def _nodes(scout: Scout) -> Iterator[Finding]:
+    window = scout.find(scout.when(int(time.time())))
+    found = f"{text.count(window.nodes, 'node')} from {text.moment(window.start, scout.zone)}"
+    if scout.planning.blind:
+        yield Finding(
+            "nodes",
+            "warning",
+            f"the planning is unknown: {scout.planning.blind}",
+            "None: the batch system decides.",
+        )
+    else:
+        yield Finding("nodes", "ok", f"there is room for {found}")
+
+
+def _clock(scout: Scout) -> Iterator[Finding]:
+    now = time.time()
+    site, machine, user = (datetime.fromtimestamp(now, zone) for zone in (scout.zone, named_zone(None), None))
+    told = f"times are the site's, where it is {text.moment(now, scout.zone)}"
+    if site.utcoffset() != machine.utcoffset():
+        yield Finding(
+            "time zone",
+            "warning",
+            f"{told}; this machine's zone is {machine:%Z}",
+            "Check the policy's timezone.",
+        )
+    elif site.utcoffset() != user.astimezone().utcoffset():
+        yield Finding("time zone", "ok", f"{told}; your TZ is ignored")
+    else:
+        yield Finding("time zone", "ok", told)
+
+
+def _policy(scout: Scout) -> Iterator[Finding]:
+    policy, calendar = scout.policy, scout.policy.calendar
+    rules = "enforced" if policy.night_rule else "not enforced"
+    yield Finding(
+        "policy",
+        "ok",
+        f"{policy.name}: nights are {calendar.day_end:%H:%M} to {calendar.day_start:%H:%M}, {rules}",
+    )
+
+
+def _sharing(check: str, path: Path, scout: Scout, fix: str) -> Finding:
+    real = Path(os.path.realpath(path))
+    if not scout.backend.real_nodes:
+        return Finding(check, "ok", str(path))
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
+    kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else "unknown"
+    if kind.startswith(_NETWORK_FILE_SYSTEMS):
+        return Finding(check, "ok", f"{path} is on {kind}")
+    if kind == "tmpfs" or any(map(real.is_relative_to, _PER_HOST)):
+        return Finding(check, "problem", f"{path} is on this host alone: nodes will not see it", fix)
+    proof = f"'oarnight verify' tells for sure. If they do not: {fix}"
+    return Finding(
+        check, "warning", f"{path} is on a local disk ({kind}), which nodes see only if it is exported", proof
+    )
+
+
+def _state_directory(scout: Scout) -> Iterator[Finding]:
+    from dask.utils import format_bytes
+
+    state = scout.state_directory
+    yield _sharing("state directory", state, scout, "Set state_directory to a folder in the shared home.")
+    existing = next(folder for folder in (state, *state.parents) if folder.exists())
+    fix = "Make room ('oarnight clean' may help), or set state_directory."
+    try:
+        # Only a real write finds an exceeded quota.
+        with tempfile.TemporaryFile(dir=existing) as probe:
+            probe.write(bytes(2**20))
+            probe.flush()
+            os.fsync(probe.fileno())
+    except OSError as error:
+        yield Finding("room", "problem", f"cannot write in {existing}: {error.strerror}", fix)
+        return
+    free = shutil.disk_usage(existing).free
+    enough = free >= _LEAST_ROOM
+    yield Finding(
+        "room",
+        "ok" if enough else "warning",
+        f"{format_bytes(free)} free, quotas aside",
+        None if enough else fix,
+    )
+
+
+def _interpreter(scout: Scout) -> Iterator[Finding]:
+    python = Path(shutil.which(launcher.night_python(scout.request)) or sys.executable)
+    yield _sharing("interpreter", python.parent, scout, "Build the environment in the shared home.")
+
+
+def _routes(scout: Scout) -> Iterator[Finding]:
+    backend = scout.backend
+    run_launcher = scout.state_directory / "runs" / "id" / "launch"
+    has_hook = routes.hook_command(backend, run_launcher, create=False)
+    cron = "Until then, run 'oarnight deploy' from cron."
+    if has_hook:
+        yield Finding("rebooking hook", "ok", "the batch system can wake the booker")
+    else:
+        why = backend.hook_problem(launcher.command(run_launcher, "wake")) or ""
+        yield Finding(
+            "rebooking hook", "warning", why, f"Ask the site. A job that is killed cannot rebook. {cron}"
+        )
+    if backend.real_nodes:
+        host = socket.getfqdn()
+        if problem := routes.ssh_problem(host):
+            fix = f"Add a key with no passphrase to ~/.ssh/authorized_keys, then run 'ssh {host}' once."
+            yield Finding(
+                "rebooking ssh",
+                "warning" if has_hook else "problem",
+                problem,
+                fix if has_hook else f"{fix} {cron}",
+            )
+        else:
+            yield Finding("rebooking ssh", "ok", f"'ssh {host}' needs no password")
+
+
+_CHECKS: list[tuple[str, Callable[[Scout], Iterator[Finding]], str]] = [
+    ("batch system", _batch_system, "Check its commands by hand, and tell the site if they fail."),
+    ("time zone", _clock, "Mend the policy's timezone."),
+    ("policy", _policy, "Mend the policy."),
+    ("nodes", _nodes, "'oarnight plan' shows what is free."),
+    ("state directory", _state_directory, "Set state_directory."),
+    ("interpreter", _interpreter, "Mend the python option."),
+    ("rebooking", _routes, "Run 'oarnight deploy' from cron."),
+]
+
+
+def _examine(options: dict[str, Any]) -> Iterator[Finding]:
+    try:
+        yield from _configuration()
+        request = config.resolve(options).request
+    except OARNightError:
+        # The other checks are still worth having.
+        given = {name: parse_option(name, value) for name, value in options.items() if value is not None}
+        request = Request(**{name: given[name] for name in OPTIONS if name in given})
+    try:
+        scout = Scout(request, backends.detect(request.backend))
+    except OARNightError as error:
+        yield Finding("batch system", "problem", str(error), "Log in to the frontend, or pass --backend.")
+        return
+    for check, examine, fix in _CHECKS:
+        try:
+            yield from examine(scout)
+        except (OARNightError, OSError) as error:
+            yield Finding(check, "problem", str(error), fix)
+
+
+@command()
+@request_options(only=("backend", "policy", "nodes", "cluster", "queue", "python"))
+@json_option
+def doctor(state: Path, as_json: bool, **options: Any) -> None:
+    """Check the set-up in seconds, with a fix for each finding. Books nothing.
+
+    \b
+    Example:
+      oarnight doctor --cluster gros --nodes 8
+    """
+    findings, width = [], shutil.get_terminal_size().columns
+    for finding in _examine(options | {"state_directory": state}):
+        findings.append(finding)
+        if not as_json:
+            first, *rest = wrap(f"{finding.check}: {finding.detail}", width, " " * 8).splitlines()
+            click.echo("\n".join([f"{finding.level:<8}{first[8:]}", *rest]))
+            if finding.fix:
+                click.echo(wrap(f"Fix: {finding.fix}", width, " " * 10))
+    if as_json:
+        print_json([asdict(finding) for finding in findings])
+    sys.exit(any(finding.level == "problem" for finding in findings))

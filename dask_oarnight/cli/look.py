@@ -1,0 +1,189 @@
+"""``logs``, ``wait``, ``report`` and ``dashboard``."""
+
+import asyncio
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dask_oarnight import text
+from dask_oarnight.booking.reconcile import RunState, look
+from dask_oarnight.booking.run import Run, live_cluster
+from dask_oarnight.cli import follow
+from dask_oarnight.cli.common import command, json_option, print_json, run_argument, say, warn
+from dask_oarnight.errors import BadInput, Refused
+from dask_oarnight.night.link import Link
+from dask_oarnight.night.plan import LOOPBACK
+from dask_oarnight.night.roster import node_of
+from dask_oarnight.planning.durations import parse_duration
+from dask_oarnight.runs import files
+from dask_oarnight.runs.folder import RunFolder
+
+
+@command()
+@run_argument
+@click.option("-f", "--follow", "keep_on", is_flag=True, help="Keep printing until the run ends.")
+@click.option("--attempt", type=click.IntRange(1), metavar="N", help="Only this attempt.")
+@click.option("--node", metavar="HOST", help="That node's agent and workers, instead of the script.")
+@click.option("--all", "everything", is_flag=True, help="Every process: supervisor, scheduler, nodes.")
+@json_option
+def logs(
+    state: Path,
+    folder: RunFolder,
+    keep_on: bool,
+    attempt: int | None,
+    node: str | None,
+    everything: bool,
+    as_json: bool,
+) -> None:
+    """Print what the script printed, or the logs of the other processes.
+
+    \b
+    Examples:
+      oarnight logs -f last
+      oarnight logs --attempt 2 --node gros-14 experiment
+    """
+    run = look(folder)
+    if attempt and attempt > run.history.current.number:
+        raise BadInput(f"Run {folder.id} has only {text.count(run.history.current.number, 'attempt')}.")
+    hosts = dict.fromkeys(host for job in run.history.jobs for host in job.hosts)
+    if node and hosts and not any(_is_node(host, node) for host in hosts):
+        raise BadInput(f"Run {folder.id} had no node {node!r}. It had {text.some_of(hosts, 20)}.")
+
+    def paths(current: RunState) -> list[Path]:
+        numbers = [attempt] if attempt else [each.number for each in current.history.attempts]
+        found = [path for number in numbers for path in sorted(folder.logs(number).glob("*.log"))]
+        if node:
+            return [path for path in found if _is_node(_host_of(path), node)]
+        return found if everything else [path for path in found if path.name == "script.log"]
+
+    tails = follow.Tails(titles=bool(node or everything))
+    if as_json:
+        run = follow.follow(folder, lambda _: []) if keep_on else run
+        print_json(
+            {f"{path.parts[-3]}/{path.name}": path.read_text("utf-8", "replace") for path in paths(run)}
+        )
+    elif keep_on:
+        click.echo(follow.verdict(follow.follow(folder, paths, tails)), err=True)
+    else:
+        for news in tails.news(paths(run)):
+            follow.print_log(news)
+        if not paths(run):
+            warn([f"There is no such log. {follow.verdict(run)} --all shows what there is."])
+
+
+def _host_of(log: Path) -> str:
+    role, _, name = log.stem.partition("-")
+    return node_of(name) if role == "worker" else name
+
+
+def _is_node(host: str, wanted: str) -> bool:
+    return wanted in (host, host.partition(".")[0])
+
+
+@command()
+@run_argument
+@click.option(
+    "--timeout", metavar="DURATION", help="Give up after this long (seconds, or like 2h), with status 1."
+)
+@json_option
+def wait(state: Path, folder: RunFolder, timeout: str | None, as_json: bool) -> None:
+    """Wait for the run's last attempt to end, and exit with the script's status.
+
+    \b
+    Example:
+      oarnight wait last && python plot.py
+    """
+    if timeout:
+        Run(folder).wait(parse_duration(timeout, bare_unit=1))
+    run = follow.follow(folder, lambda _: [])
+    if as_json:
+        print_json(run.to_json())
+    else:
+        click.echo(follow.verdict(run))
+    sys.exit(follow.exit_status(run))
+
+
+@command()
+@run_argument
+@click.option(
+    "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write it there instead."
+)
+@json_option
+def report(state: Path, folder: RunFolder, output: Path | None, as_json: bool) -> None:
+    """Write the run's report, one HTML file that works offline, and print its path.
+
+    \b
+    Example:
+      oarnight report last -o morning.html
+    """
+    from dask_oarnight.report.page import render
+
+    problems: list[str] = []
+    page, target = render(look(folder, problems)), output or folder.report
+    if target.exists() and not target.is_file():
+        target.write_text(page)
+    else:
+        files.publish(target, page)
+    warn(problems)
+    if as_json:
+        print_json({"report": str(target.absolute())})
+    else:
+        say(str(target))
+
+
+@command()
+@run_argument
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="Local port. Default: any free one.")
+@click.option("--print", "print_only", is_flag=True, help="Print a plain ssh tunnel to the node, and exit.")
+def dashboard(state: Path, folder: RunFolder, port: int, print_only: bool) -> None:
+    """Open a tunnel to the Dask dashboard of a running run, and print its link.
+
+    The tunnel lasts until Ctrl-C or the end of the job.
+
+    \b
+    Example:
+      oarnight dashboard last --port 8787
+    """
+    with suppress(KeyboardInterrupt):
+        asyncio.run(_tunnel(folder, live_cluster(folder), port, print_only))
+
+
+async def _tunnel(folder: RunFolder, job: dict[str, Any], port: int, print_only: bool) -> None:
+    """Through the supervisor's TLS port: oarsh forwards no ports, and plain ssh may not reach a shared node."""
+
+    async def connect(op: str) -> Link:
+        link = await asyncio.wait_for(Link.open(job["supervisor"], folder.certificate), 20)
+        link.send(op)
+        return link
+
+    async def carry(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with suppress(OSError, asyncio.TimeoutError):
+            await (await connect("dashboard")).splice(reader, writer)
+        writer.close()
+
+    try:
+        remote = (await (await connect("roster")).receive() or {}).get("dashboard")
+    except (OSError, asyncio.TimeoutError) as error:
+        raise Refused(
+            f"Cannot reach the control node, {job['control_node']}: {error!r}. Try from the frontend."
+        ) from None
+    if not remote:
+        raise Refused(f"Run {folder.id} has no dashboard: scheduler_options turns it off.")
+    frontend = folder.record["frontend"]
+    if print_only:
+        port = port or remote["port"]
+        if frontend:
+            say(f"ssh -N -L {port}:{LOOPBACK}:{remote['port']} -J {frontend} {job['control_node']}")
+        say(f"http://{LOOPBACK}:{port if frontend else remote['port']}{remote['path']}")
+        return
+    server = await asyncio.start_server(carry, LOOPBACK, port)
+    port = server.sockets[0].getsockname()[1]
+    say(f"http://{LOOPBACK}:{port}{remote['path']}")
+    if frontend:
+        say(f"From your own machine, first run: ssh -N -L {port}:{LOOPBACK}:{port} {frontend}")
+    # The supervisor closes this link, or speaks on it, when the job ends.
+    await (await connect("listener")).receive()
+    say("The job is ending, and the tunnel with it.")

@@ -1,0 +1,42 @@
+"""The script that ``oarnight verify`` books. It leaves what it saw in the run's checkpoint directory."""
+
+import json
+import os
+import sys
+
+from distributed import Client
+
+from dask_oarnight import checkpointed, current_run
+
+
+def square(number: int) -> int:
+    run = current_run()
+    assert run
+    (run.checkpoint_directory / f"ran-{number}-{os.urandom(4).hex()}").touch()
+    return number * number
+
+
+def visible_gpus() -> str | None:
+    return os.environ.get("CUDA_VISIBLE_DEVICES")
+
+
+def main(tasks: int, interrupted: bool) -> None:
+    run = current_run()
+    assert run
+    with Client() as client:
+        stop_early = interrupted and run.attempt == 1
+        numbers = range((tasks + 1) // 2 if stop_early else tasks)
+        squares = client.gather(client.map(checkpointed(square), numbers))
+        if stop_early:
+            run.interrupt("verify checks that it can resume")
+            return
+        gpus, threads = client.run(visible_gpus), client.nthreads()
+        names = client.run(lambda dask_worker: dask_worker.name)
+    workers = [
+        {"name": names[address], "threads": threads[address], "gpu": gpus[address]} for address in names
+    ]
+    (run.checkpoint_directory / "seen.json").write_text(json.dumps({"squares": squares, "workers": workers}))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2] == "True")

@@ -1,0 +1,178 @@
+"""Runs as plain text. Laying out thousands of rows by hand is a hundred times faster than with rich."""
+
+import textwrap
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import click
+
+from dask_oarnight import text
+from dask_oarnight.booking.reconcile import RunState
+from dask_oarnight.runs.history import LIVE, Attempt, Status
+
+_COLOURS = {
+    Status.QUEUED: "yellow",
+    Status.BOOKED: "cyan",
+    Status.RUNNING: "blue",
+    Status.COMPLETED: "green",
+    Status.FAILED: "red",
+    Status.INTERRUPTED: "magenta",
+    Status.TIMED_OUT: "magenta",
+}
+_HEADER = ("RUN", "NAME", "EXPERIMENT", "STATUS", "SITE", "JOB", "START", "LEFT", "NODES", "TASKS")
+_NAME, _EXPERIMENT, _STATUS, _SITE = 1, 2, 3, 4
+
+
+def _compact(seconds: float) -> str:
+    minutes = max(0, round(seconds)) // 60
+    if minutes >= 48 * 60:
+        return f"{minutes // 1440}d"
+    return (
+        f"{minutes // 60}h{minutes % 60:02}"
+        if minutes >= 60
+        else f"{minutes}m"
+        if minutes
+        else f"{max(seconds, 0):.0f}s"
+    )
+
+
+def _row(state: RunState, now: float) -> list[str]:
+    record, history, status = state.folder.record, state.history, state.status
+    attempt = (
+        history.current if history.current.job_id or status in LIVE else history.previous or history.current
+    )
+    job, start = attempt.job, state.start if status in LIVE else attempt.start
+    left = tasks = nodes = "-"
+    if status is Status.RUNNING:
+        left = _compact(job["end"] - now)
+    if "hosts" in job:
+        working = len(job["hosts"]) - len(attempt.node_troubles)
+        nodes = str(working) if working == job.get("nodes", working) else f"{working}/{job['nodes']}"
+        if (progress := state.folder.progress(attempt.number)).get("total"):
+            tasks = f"{progress['done']}/{progress['total']}"
+    elif job:
+        nodes = str(job["nodes"])
+    when = text.short_moment(start, state.folder.zone) if start else "-"
+    names = (text.printable(record[key]) for key in ("name", "experiment"))
+    return [
+        record["id"],
+        *names,
+        status.value,
+        record["site"],
+        job.get("job_id", "-"),
+        when,
+        left,
+        nodes,
+        tasks,
+    ]
+
+
+def table(states: Sequence[RunState], width: int | None, colour: bool) -> Iterator[str]:
+    """``width`` is None for a pipe, which gets every column whole, and one line per run."""
+    now = time.time()
+    rows = [list(_HEADER), *(_row(state, now) for state in states)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    if width:
+        _squeeze(widths, width, rows[1:])
+    for state, row in zip([None, *states], rows, strict=True):
+        cells = [
+            cell.ljust(size) if len(cell) <= size else cell[: size - 1] + "~"
+            for cell, size in zip(row, widths, strict=True)
+        ]
+        if colour and state:
+            cells[_STATUS] = click.style(cells[_STATUS], fg=_COLOURS.get(state.status))
+        yield " ".join(cell for cell, size in zip(cells, widths, strict=True) if size).rstrip()
+
+
+def _squeeze(widths: list[int], width: int, rows: list[list[str]]) -> None:
+    """Drop the columns that say nothing new, then shorten the names."""
+    idle = [_EXPERIMENT] if all(row[_NAME] == row[_EXPERIMENT] for row in rows) else []
+    idle += [_SITE] if len({row[_SITE] for row in rows}) == 1 else []
+
+    def excess() -> int:
+        return sum(size + 1 for size in widths if size) - 1 - width
+
+    for column in idle:
+        widths[column] *= excess() <= 0
+    while excess() > 0 and widths[longest := max((_NAME, _EXPERIMENT, _SITE), key=widths.__getitem__)] > 4:
+        widths[longest] -= 1
+
+
+def remarks(states: Sequence[RunState], width: int, most: int = 5) -> Iterator[str]:
+    """Why the newest runs that need attention do."""
+    for state in states:
+        reason = state.history.reason if state.status is not Status.CANCELLED else None
+        if said := [words for words in (reason, *state.history.notes) if words]:
+            for words in said[:3]:
+                yield wrap(f"{state.folder.id}: {words}", width)
+            if (most := most - 1) == 0:
+                yield "'oarnight status RUN' tells each run's story."
+                return
+
+
+def tally(states: Sequence[RunState]) -> str:
+    return ", ".join(
+        f"{number} {status}" for status, number in Counter(state.status for state in states).items()
+    )
+
+
+def wrap(words: str, width: int, indent: str = "") -> str:
+    lines = textwrap.wrap(
+        text.printable(words),
+        width,
+        initial_indent=indent,
+        subsequent_indent=indent + "  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return "\n".join(lines)
+
+
+def story(state: RunState, width: int) -> Iterator[str]:
+    folder, history = state.folder, state.history
+    record = folder.record
+    yield wrap(f"Run {folder.id} ({record['name']}) is {state.status}. {history.reason or ''}", width)
+    asked = text.moment(record["created"], folder.zone)
+    yield wrap(f"Experiment {record['experiment']}, submitted {asked} at {record['site']}", width, "  ")
+    yield f"  {text.printable(str(folder))}"
+    for attempt in history.jobs:
+        yield ""
+        yield from _attempt_story(state, attempt, width)
+    for note in history.notes:
+        yield wrap(f"Warning: {note}", width)
+
+
+def _attempt_story(state: RunState, attempt: Attempt, width: int) -> Iterator[str]:
+    zone, start, end = state.folder.zone, attempt.start or 0, attempt.end or 0
+    yield f"Attempt {attempt.number}: {attempt.status}, job {attempt.job_id}"
+    if attempt.status is Status.BOOKED:
+        reserved = attempt.job["booking"] == "reserve"
+        verb = (
+            "Starts" if reserved else "Predicted to start" if state.job and state.job.start else "Not before"
+        )
+        start = state.start or start
+        lines = [f"{verb} {text.moment(start, zone)}, in {text.duration(start - time.time())}"]
+        lines.append(
+            f"{text.count(attempt.job['nodes'], 'node')} for {text.duration(end - (attempt.start or 0))}"
+        )
+    elif attempt.hosts:
+        running = attempt.status is Status.RUNNING
+        length = (
+            f"{text.duration(end - time.time())} left" if running else f"ran for {text.duration(end - start)}"
+        )
+        lines = [f"Started {text.moment(start, zone)}, {length}"]
+        lines.append(f"{text.count(len(attempt.hosts), 'node')}: {text.some_of(attempt.hosts, 8)}")
+        if (progress := state.folder.progress(attempt.number)).get("total"):
+            lines.append(
+                f"Tasks: {progress['done']:,} of {progress['total']:,} done, {progress['failed']:,} failed"
+            )
+    else:
+        lines = ["It never started."]
+    lines += [
+        f"Node {node['host']} was {node['trouble']}: {node['reason']}" for node in attempt.node_troubles[:20]
+    ]
+    lines += [attempt.reason] if attempt.reason and attempt.reason != state.history.reason else []
+    yield from (wrap(line, width, "  ") for line in lines)
+    for line in ((attempt.outcome or {}).get("traceback") or "").splitlines()[-12:]:
+        yield f"  | {text.printable(line)}"

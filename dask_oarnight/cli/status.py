@@ -1,0 +1,167 @@
+"""``status`` and ``watch``."""
+
+import os
+import shutil
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dask_oarnight import text
+from dask_oarnight.booking.reconcile import RunState, survey
+from dask_oarnight.cli import render
+from dask_oarnight.cli.common import Function, command, json_option, print_json, runs_argument, warn
+from dask_oarnight.runs.folder import RunFolder, newest_first
+from dask_oarnight.runs.history import LIVE, Status
+
+_GROUPS: dict[str, Callable[[RunState], str]] = {
+    "experiment": lambda state: state.folder.record["experiment"],
+    "cluster": lambda state: _clusters(state) or "any cluster",
+    "status": lambda state: state.status.value,
+}
+
+
+def _clusters(state: RunState) -> str:
+    """The clusters asked for, or else those that the hosts' names tell."""
+    hosts = (host.partition(".")[0] for attempt in state.history.jobs for host in attempt.hosts)
+    return str(
+        state.folder.record.get("cluster") or ",".join(sorted({h.rstrip("0123456789-") for h in hosts}))
+    )
+
+
+def _view_options(function: Function) -> Function:
+    statuses = click.Choice([status.value for status in Status], case_sensitive=False)
+    for option in (
+        click.option("--group-by", type=click.Choice(list(_GROUPS)), help="One table for each."),
+        click.option(
+            "--status", "statuses", type=statuses, metavar="STATUS", multiple=True, help="Only such runs."
+        ),
+        click.option("--cluster", metavar="PATTERN", help="Only runs on this hardware cluster."),
+        click.option(
+            "--experiment", metavar="PATTERN", help="Only runs of this experiment; * matches any text."
+        ),
+        runs_argument,
+    ):
+        function = option(function)
+    return function
+
+
+@dataclass(frozen=True)
+class _View:
+    state: Path
+    chosen: list[RunFolder]
+    experiment: str | None
+    cluster: str | None
+    statuses: tuple[str, ...]
+    group_by: str | None
+
+    def select(self, problems: list[str]) -> list[RunState]:
+        folders = sorted(self.chosen, key=lambda run: -run.record["created"]) or newest_first(
+            self.state, problems
+        )
+        if pattern := self.experiment:
+            folders = [
+                f
+                for f in folders
+                if pattern == (name := f.record["experiment"]) or fnmatchcase(name, pattern)
+            ]
+        return [
+            state
+            for state in survey(folders, problems)
+            if not self.statuses or state.status in self.statuses
+            if not self.cluster
+            or any(fnmatchcase(name, self.cluster) for name in _clusters(state).split(","))
+        ]
+
+    def lines(self, states: list[RunState], stories: bool) -> Iterator[str]:
+        terminal, width = sys.stdout.isatty(), shutil.get_terminal_size().columns
+        if not states:
+            filtered = self.experiment or self.cluster or self.statuses
+            yield (
+                "No run matches."
+                if filtered
+                else f"No runs in {self.state}. Book one with 'oarnight submit'."
+            )
+        elif stories:
+            for state in states:
+                yield from (*render.story(state, width), "")
+        else:
+            groups = defaultdict(list)
+            for state in states:
+                groups[_GROUPS[self.group_by](state) if self.group_by else ""].append(state)
+            colour = terminal and not os.environ.get("NO_COLOR")
+            for title, members in groups.items():
+                yield from [f"{text.printable(title)}: {render.tally(members)}"] if title else []
+                yield from (
+                    *render.table(members, width if terminal or "COLUMNS" in os.environ else None, colour),
+                    "",
+                )
+            yield from render.remarks(states, width)
+
+
+@command()
+@_view_options
+@json_option
+def status(as_json: bool, **options: Any) -> None:
+    """List the runs, newest first; or tell the story of each RUN.
+
+    \b
+    Examples:
+      oarnight status
+      oarnight status last
+      oarnight status --group-by experiment --status failed --status timed_out
+    """
+    view = _View(**options)
+    problems: list[str] = []
+    states = view.select(problems)
+    if as_json:
+        print_json([state.to_json() for state in states])
+    else:
+        click.echo("\n".join(view.lines(states, stories=bool(view.chosen) and not view.group_by)).rstrip())
+    warn(problems)
+    if view.chosen and not states and problems:
+        sys.exit(1)
+
+
+@command()
+@_view_options
+def watch(**options: Any) -> None:
+    """Keep the list on screen, with countdowns and progress bars, until no run is live.
+
+    \b
+    Examples:
+      oarnight watch
+      oarnight watch --experiment 'grid*'
+    """
+    from dask_oarnight.cli.follow import LiveDisplay
+
+    view = _View(**options)
+    shown, asked, began = None, -float("inf"), time.monotonic()
+    problems: list[str] = []
+    states: list[RunState] = []
+    with LiveDisplay(sys.stdout) as display:
+        while True:
+            now = time.monotonic()
+            if now - asked > min(2 + (now - began) / 10, 30):
+                problems.clear()
+                asked, states = now, view.select(problems)
+            live = [state for state in states if state.status in LIVE]
+            for state in live:
+                state.history = state.folder.history()
+            if not any(state.status in LIVE for state in live):
+                break
+            if display.is_terminal:
+                recent = [state for state in states if state.status not in LIVE][:5]
+                display.show(live, "\n".join([*view.lines(live + recent, stories=False), *problems]))
+            elif shown != (shown := [(state.folder.id, state.status) for state in live]):
+                click.echo("\n".join(view.lines(live, stories=False)))
+                warn(problems)
+            time.sleep(0.5)
+    click.echo("\n".join(view.lines(states, stories=False)).rstrip())
+    warn(problems)

@@ -1,0 +1,190 @@
+"""``verify``: small real jobs, each checked against what it asked for."""
+
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dask_oarnight import backends, config, text
+from dask_oarnight.booking import actions, removal
+from dask_oarnight.booking.reconcile import RunState, survey
+from dask_oarnight.booking.scout import Scout
+from dask_oarnight.booking.submit import Application
+from dask_oarnight.cli.common import command, json_option, print_json, request_options, warn
+from dask_oarnight.cli.render import wrap
+from dask_oarnight.errors import OARNightError, Refused
+from dask_oarnight.night.roster import node_of
+from dask_oarnight.planning.durations import parse_duration
+from dask_oarnight.runs import files
+from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.history import LIVE, Status
+from dask_oarnight.runs.program import Program
+
+_MANY_TASKS = 20
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    options: dict[str, Any] = field(default_factory=dict)
+    tasks: int = 1
+    interrupted: bool = False
+
+
+CASES = [
+    # The first takes the usual route, a reservation. The others queue, since sites allow few of those.
+    Case("one core", {"booking": "auto"}),
+    Case("many cores", {"cores": 2}, _MANY_TASKS),
+    Case("many nodes", {"nodes": 2}, _MANY_TASKS),
+    Case("one GPU", {"gpus": 1}),
+    Case("several GPUs", {"gpus": 2}),
+    Case("resume unneeded, one task", {"max_attempts": 2}),
+    Case("resume unneeded, many tasks", {"max_attempts": 2}, _MANY_TASKS),
+    Case("resume needed, one task", {"max_attempts": 2}, 1, True),
+    Case("resume needed, many tasks", {"max_attempts": 2}, _MANY_TASKS, True),
+]
+# Whatever the user's configuration says. Jobs this short are within any policy.
+_BASE = {
+    "reservation": "earliest",
+    "booking": "batch",
+    "policy": "none",
+    "walltime": "10m",
+    "nodes": 1,
+    "cores": 1,
+}
+_BASE |= {"gpus": 0, "max_attempts": 1, "experiment": "oarnight-verify", "dry_run": False}
+_BASE |= dict.fromkeys(("notify", "inputs", "stage_in", "stage_out"), ())
+
+
+def shortfalls(case: Case, run: RunState) -> Iterator[str]:
+    history, asked = run.history, _BASE | case.options
+    for attempt in history.attempts:
+        yield from (
+            f"{node['host']} was {node['trouble']}: {node['reason']}" for node in attempt.node_troubles
+        )
+    if run.status is not Status.COMPLETED:
+        yield " ".join([f"the run is {run.status}.", history.reason or "", *history.notes])
+        return
+    seen = files.read_json(run.folder.checkpoint / "seen.json")
+    workers = seen["workers"]
+    figures = {
+        "nodes": (len({node_of(worker["name"]) for worker in workers}), asked["nodes"]),
+        "threads": (
+            sum(worker["threads"] for worker in workers),
+            asked["gpus"] or asked["nodes"] * asked["cores"],
+        ),
+        "jobs": (len(history.jobs), 1 + case.interrupted),
+        "task executions": (len(list(run.folder.checkpoint.glob("ran-*"))), case.tasks),
+        "results": (seen["squares"], [number * number for number in range(case.tasks)]),
+    }
+    if asked["gpus"]:
+        figures["GPUs"] = (len({worker["gpu"] for worker in workers} - {None}), asked["gpus"])
+    yield from (
+        f"{what}: {got} instead of {wanted}" for what, (got, wanted) in figures.items() if got != wanted
+    )
+
+
+def _has_gpus(resolved: config.Resolved) -> bool:
+    request = resolved.request
+    scout = Scout(request, backends.detect(request.backend))
+    if not scout.backend.real_nodes:
+        return bool(shutil.which("nvidia-smi"))
+    try:
+        scout.backend.check(request)
+        scout.find(scout.when(int(time.time())))
+    except Refused:
+        return False
+    return bool(scout.planning.cluster_cores)
+
+
+def _book(case: Case, state: Path, options: dict[str, Any]) -> RunFolder | None:
+    resolved = config.resolve(
+        options | _BASE | case.options | {"name": f"verify {case.title}", "state_directory": state}
+    )
+    if resolved.request.gpus and not _has_gpus(resolved):
+        return None
+    # A copy in a folder of its own, so that nothing else is frozen with it.
+    script = state / "verify" / "probe.py"
+    script.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    files.publish(script, Path(__file__).with_name("probe.py").read_text())
+    return Application(resolved, Program.of_script(script, [case.tasks, case.interrupted])).book().folder
+
+
+def _outcomes(state: Path, options: dict[str, Any], patience: int) -> Iterator[tuple[Case, str, str]]:
+    give_up = time.monotonic() + patience
+    pending: dict[str, tuple[Case, RunFolder]] = {}
+    try:
+        for case in CASES:
+            try:
+                if folder := _book(case, state, options):
+                    pending[folder.id] = case, folder
+                else:
+                    yield case, "skipped", "no node is known to have that many"
+            except OARNightError as error:
+                yield case, "failed", str(error)
+                if not pending:
+                    return
+        while pending:
+            for run in survey([folder for _, folder in pending.values()], []):
+                if run.status not in LIVE or time.monotonic() > give_up:
+                    case, folder = pending[run.folder.id]
+                    wrong = list(shortfalls(case, run))
+                    actions.cancel(folder)
+                    del pending[folder.id]
+                    yield (
+                        case,
+                        "failed" if wrong else "passed",
+                        f"{' '.join(wrong)} (run {folder.id})" if wrong else "",
+                    )
+                    if not wrong:
+                        _discard(folder)
+            time.sleep(2 if pending else 0)
+    finally:
+        for _, folder in pending.values():
+            actions.cancel(folder)
+
+
+def _discard(folder: RunFolder) -> None:
+    with suppress(OSError, OARNightError):
+        shutil.rmtree(folder.checkpoint)
+        removal.remove(folder)
+
+
+@command()
+@request_options(
+    only=("backend", "cluster", "properties", "queue", "project", "job_types", "job_script_prologue")
+)
+@click.option(
+    "--timeout", default="20m", metavar="DURATION", show_default=True, help="Then cancel what is left."
+)
+@json_option
+def verify(state: Path, as_json: bool, timeout: str, **options: Any) -> None:
+    """Submit small real jobs, and check that each was given what it asked for.
+
+    It tries one core, many cores, many nodes, GPUs if there are any, and resuming. A run that fails is
+    kept, for 'oarnight status'.
+
+    \b
+    Example:
+      oarnight verify --cluster gros
+    """
+    patience, results = parse_duration(timeout, bare_unit=1), []
+    warn([f"Submitting up to {text.count(len(CASES), 'small run')}; this takes minutes."])
+    for case, result, detail in _outcomes(state, options, patience):
+        results.append({"check": case.title, "result": result, "detail": detail})
+        if not as_json:
+            click.echo(
+                wrap(
+                    f"{result:<8}{case.title}{': ' if detail else ''}{detail}",
+                    shutil.get_terminal_size().columns,
+                )
+            )
+    if as_json:
+        print_json(results)
+    sys.exit(any(result["result"] == "failed" for result in results))

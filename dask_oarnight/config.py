@@ -1,0 +1,209 @@
+"""Layers keywords over Dask's configuration to make a ``Request``."""
+
+import json
+import math
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from dask_oarnight.errors import BadInput
+from dask_oarnight.request import OPTIONS, Nodes, Request, parse_option
+
+SECTION = "oarnight"
+_RENAMED = {
+    "extra": "worker_extra_args",
+    "job_extra": "job_extra_directives",
+    "env_extra": "job_script_prologue",
+    "header_skip": "job_directives_skip",
+}
+
+
+@dataclass(frozen=True)
+class Resolved:
+    request: Request
+    # The options that the user set, anywhere; and those of them that came from ``jobqueue.oar``.
+    given: frozenset[str]
+    inherited: tuple[str, ...]
+
+
+@cache
+def dask_config() -> Any:
+    """Dask's config module, with our defaults registered."""
+    try:
+        import dask.config
+    except ValueError as error:
+        raise BadInput(f"Dask cannot read its configuration. Mend that file, in UTF-8.\n{error}") from None
+    import yaml
+
+    defaults = Path(__file__).with_name("oarnight.yaml").read_text()
+    dask.config.update_defaults(yaml.load(defaults, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+    return dask.config
+
+
+def state_directory(given: str | None = None) -> Path:
+    chosen = given or dask_config().get(f"jobqueue.{SECTION}.state-directory", None)
+    if chosen:
+        return Path(os.path.abspath(os.path.expanduser(os.path.expandvars(str(chosen)))))
+    return default_state_directory()
+
+
+def default_state_directory() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state").absolute() / "oarnight"
+
+
+def parse_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    values = {}
+    for name, value in keywords.items():
+        if name in _RENAMED and value is not None:
+            warnings.warn(f"{name} has been renamed to {_RENAMED[name]}.", FutureWarning, stacklevel=4)
+        if value is not None or name not in (*OPTIONS, *_RENAMED):
+            values[_RENAMED.get(name, name)] = parse_option(_RENAMED.get(name, name), value)
+    return values
+
+
+def parse_setting(name: str, value: Any) -> Any:
+    return parse_option(name, value, f"jobqueue.{SECTION}.{name.replace('_', '-')}")
+
+
+def resolve(keywords: Mapping[str, Any], stock_section: str = "oar") -> Resolved:
+    """Keywords win over ``jobqueue.oarnight``, which wins over the section of dask-jobqueue's own class."""
+    explicit = parse_keywords(keywords)
+    own = {
+        name: parse_setting(name, value)
+        for name, value in user_settings(SECTION).items()
+        if name not in explicit
+    }
+    inherited = {name: value for name, value in _stock_settings(stock_section) if name not in own | explicit}
+    values = inherited | own | explicit
+    request = Request(**values)
+    if "nodes" not in values and request.n_workers:
+        size = math.ceil(request.n_workers / (request.processes or request.gpus or _stock_processes(request)))
+        request = replace(request, nodes=Nodes(size, size))
+    besteffort = "besteffort" in (request.booking, request.queue, *request.job_types) or any(
+        directive.split()[-1:] == ["besteffort"] for directive in request.job_extra_directives
+    )
+    if besteffort and request.booking in ("auto", "besteffort"):
+        request = replace(request, booking="besteffort", reservation=values.get("reservation", "now"))
+    request = replace(request, state_directory=str(state_directory(request.state_directory)))
+    return Resolved(request, frozenset(values), tuple(inherited))
+
+
+def _stock_processes(request: Request) -> int:
+    from distributed.deploy.utils import nprocesses_nthreads
+
+    return int(nprocesses_nthreads(request.cores)[0]) if request.cores else 1
+
+
+def _stock_settings(section: str) -> Iterator[tuple[str, Any]]:
+    for key, value in user_settings(section).items():
+        name = _RENAMED.get(key, key)
+        origin = f"jobqueue.{section}.{key.replace('_', '-')}"
+        if name == "name" and value != "dask-worker":
+            yield "job_name", parse_option("job_name", value, origin)
+        elif name in OPTIONS and OPTIONS[name].metadata["stock"]:
+            parsed = parse_option(name, value, origin)
+            if parsed and parsed != OPTIONS[name].default:
+                yield name, parsed
+
+
+def user_settings(section: str) -> dict[str, Any]:
+    """What the user set under ``jobqueue.SECTION``, by keyword name, as they typed it."""
+    config = dask_config()
+    current = config.get(f"jobqueue.{section}", None) or {}
+    if not isinstance(current, Mapping):
+        raise BadInput(f"jobqueue.{section} must be a mapping of options, not {current!r}.")
+    defaults = config.get(f"jobqueue.{section}", {}, config.merge(*config.defaults))
+    typed = _typed_section(section)
+    settings = {}
+    for key, value in current.items():
+        name = str(key).replace("-", "_")
+        if name in typed or key not in defaults or value != defaults[key]:
+            origin = f"jobqueue.{section}.{key}" if section == SECTION else None
+            if (value := _as_typed(name, value, typed.get(name), origin)) is not None:
+                settings[name] = value
+    return settings
+
+
+@dataclass(frozen=True)
+class _Typed:
+    text: str
+    value: Any
+
+
+def _as_typed(name: str, value: Any, typed: Any, origin: str | None) -> Any:
+    """Undo YAML's guesses: it reads ``2:30`` as 150, and ``NO`` as false."""
+    if isinstance(value, Mapping) and name != "scheduler_options":
+        children = typed if isinstance(typed, dict) else {}
+        names = {key: str(key).replace("-", "_") for key in value}
+        return {key: _as_typed(names[key], value[key], children.get(names[key]), origin) for key in value}
+    if isinstance(typed, _Typed) and typed.value == value and not isinstance(value, list | dict):
+        return typed.text if value is not None or (name, typed.text.lower()) == ("policy", "none") else None
+    hours = name in ("walltime", "max_walltime", "horizon")
+    if origin and hours and isinstance(value, int | float) and value >= 60:
+        raise BadInput(
+            f"{origin} arrived as the number {value}, which is also what YAML makes of an unquoted 2:30. "
+            f"Quote it: '2:30', or '{value}h'."
+        )
+    return value
+
+
+def _typed_section(section: str) -> dict[str, Any]:
+    import yaml
+
+    def tree(node: yaml.Node, loader: yaml.SafeLoader) -> Any:
+        if isinstance(node, yaml.MappingNode):
+            return {str(key.value).replace("-", "_"): tree(item, loader) for key, item in node.value}
+        return _Typed(str(node.value), loader.construct_object(node, deep=True))
+
+    config = dask_config()
+    found: dict[str, Any] = {}
+    for path in _config_files(config.paths):
+        try:
+            content = path.read_text()
+            if any(section in line.partition("#")[0] for line in content.splitlines()):
+                loader = yaml.SafeLoader(content)
+                if isinstance(root := loader.get_single_node(), yaml.MappingNode):
+                    config.update(found, tree(root, loader))
+        except (OSError, ValueError, yaml.YAMLError):
+            continue  # Dask skips what it cannot open, and has already refused what it cannot parse.
+    for variable, typed_text in os.environ.items():
+        if variable.startswith("DASK_JOBQUEUE__"):
+            *parents, key = variable[5:].lower().replace("-", "_").split("__")
+            value = config.get(".".join([*parents, key]), None, config.collect_env({variable: typed_text}))
+            branch: dict[str, Any] = {key: _Typed(typed_text, value)}
+            for parent in reversed(parents):
+                branch = {parent: branch}
+            config.update(found, branch)
+    typed = config.get(f"jobqueue.{section}", {}, found)
+    return typed if isinstance(typed, dict) else {}
+
+
+def _config_files(paths: list[str]) -> Iterator[Path]:
+    for path in map(Path, paths):
+        if os.path.isdir(path) and os.access(path, os.R_OK):
+            yield from sorted(file for file in path.iterdir() if file.suffix.lower() in (".yaml", ".yml"))
+        else:
+            yield path
+
+
+def distributed_settings() -> dict[str, Any]:
+    """Dask's settings that differ from its defaults, by dotted key, for the night's scheduler and workers."""
+    config = dask_config()
+    defaults = config.merge(*config.defaults)
+
+    def changed(prefix: str, current: Mapping[str, Any], usual: Any) -> Iterator[tuple[str, Any]]:
+        for key, value in current.items():
+            default = usual.get(key) if isinstance(usual, Mapping) else None
+            if isinstance(value, Mapping) and not any("." in str(inner) for inner in value):
+                yield from changed(f"{prefix}{key}.", value, default)
+            elif value != default:
+                try:
+                    yield f"{prefix}{key}", json.loads(json.dumps(value))
+                except (TypeError, ValueError):
+                    continue  # A live object: the script sets it again at night, for itself.
+
+    return dict(changed("distributed.", config.get("distributed", {}), defaults.get("distributed")))

@@ -1,0 +1,1 @@
+"""What runs inside the job: supervisor, scheduler, node agents, workers and the script."""

@@ -1,0 +1,41 @@
+"""``python -m dask_oarnight.night ROLE RUN ...``, as a run's launcher and its supervisor call it."""
+
+import sys
+
+from dask_oarnight.runs.folder import RunFolder
+
+
+def main(role: str, run: str, *arguments: str) -> None:
+    folder = RunFolder(run)
+    if role == "wake":
+        from dask_oarnight.booking.backlog import wake
+
+        wake(folder, arguments)
+        return
+    attempt = int(arguments[0])
+    if role == "supervise":
+        from dask_oarnight.night.supervisor import supervise
+
+        supervise(folder, attempt)
+    elif role == "agent":
+        from dask_oarnight.night.agent import serve_node
+
+        serve_node(folder, attempt, arguments[1])
+    elif role == "scheduler":
+        from dask_oarnight.night.scheduler import serve_scheduler
+
+        serve_scheduler(folder, attempt)
+    elif role == "script":
+        from dask_oarnight.night.script import run_script
+
+        run_script(folder, attempt)
+    elif role == "notify":
+        from dask_oarnight.booking.backlog import tell
+
+        tell(folder, attempt, on_frontend=False)
+    else:
+        sys.exit(f"Unknown role {role!r}. Was this run booked with a newer dask-oarnight?")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,188 @@
+"""``current_run()``: what the script and its tasks can know about the run, and ask of it."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Collection, Hashable
+from contextlib import suppress
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+from dask_oarnight.errors import OARNightError
+from dask_oarnight.night import process
+from dask_oarnight.night.link import BlockingLink, Message
+from dask_oarnight.night.plan import Plan
+from dask_oarnight.runs.folder import RunFolder
+
+logger = logging.getLogger("dask_oarnight")
+
+Callback = TypeVar("Callback", bound=Callable[[], object])
+
+
+class Session:
+    """This process's part in the run."""
+
+    def __init__(self) -> None:
+        self.folder = RunFolder(os.environ[process.RUN])
+        self.attempt = int(os.environ[process.ATTEMPT])
+        self.plan = Plan.read(self.folder, self.attempt)
+        self.deadline = self.plan.deadline
+        self.stopping = False
+        # A worker replaces these: there, a callback belongs to a task and lasts as long as it runs.
+        self.current_owner: Callable[[], Hashable] = lambda: None
+        self.live_owners: Callable[[], Collection[Hashable]] = lambda: [None]
+        self.is_listening = False
+        self._callbacks: dict[Hashable, list[Callable[[], object]]] = {}
+        self._cut_short: set[Hashable] = set()
+        self._noted: set[str] = set()
+        self._lock = threading.Lock()
+
+    def ask(self, op: str, **details: Any) -> Message:
+        try:
+            link = BlockingLink(self.plan.supervisor, self.folder.certificate)
+            link.send(op, **details)
+            (answer,) = link
+        except (OSError, ValueError) as error:
+            raise OARNightError(
+                f"The run's supervisor does not answer ({error}). The job is ending."
+            ) from None
+        return answer
+
+    def note(self, words: str) -> None:
+        """Leave a warning in the run's status."""
+        if words not in self._noted:
+            self._noted.add(words)
+            logger.warning("%s", words)
+            with suppress(OARNightError):
+                self.ask("note", text=words)
+
+    def add_callback(self, callback: Callable[[], object]) -> None:
+        owner = self.current_owner()
+        with self._lock:
+            if not self.stopping:
+                live = self.live_owners()
+                self._callbacks = {key: own for key, own in self._callbacks.items() if key in live}
+                self._callbacks.setdefault(owner, []).append(callback)
+                return
+        self.interrupt("the stop had already begun")
+        callback()
+
+    def interrupt(self, reason: str) -> None:
+        self._cut_short.add(self.current_owner())
+        self.ask("interrupt", reason=reason)
+
+    def is_cut_short(self) -> bool:
+        """Whether the caller was told to wrap up, so that what it returns may be partial."""
+        return bool(self._cut_short) and self.current_owner() in self._cut_short
+
+    def begin_stop(self) -> list[Callable[[], object]]:
+        """The callbacks that are due."""
+        with self._lock:
+            self.stopping, self.deadline = True, min(self.deadline, time.time())
+            live = self.live_owners()
+            due = {owner: callbacks for owner, callbacks in self._callbacks.items() if owner in live}
+            self._cut_short.update(due)
+            self._callbacks = {}
+        return [callback for callbacks in due.values() for callback in callbacks]
+
+    def run_callback(self, callback: Callable[[], object]) -> None:
+        try:
+            callback()
+        except BaseException as error:
+            if not isinstance(error, SystemExit):
+                logger.exception("An on_interrupt callback failed")
+                self.note(f"An on_interrupt callback failed with {error!r}.")
+
+    def listen(self) -> None:
+        """Outside workers, a thread waits for the supervisor's order to stop."""
+        with self._lock:
+            already, self.is_listening = self.is_listening, True
+        if not already:
+            with suppress(OSError):
+                link = BlockingLink(self.plan.supervisor, self.folder.certificate)
+                link.send("listener")
+                threading.Thread(target=self._obey, args=(link,), name="oarnight-stop", daemon=True).start()
+
+    def _obey(self, link: BlockingLink) -> None:
+        with suppress(OSError):
+            for _ in link:
+                callbacks = self.begin_stop()
+                link.send("heard", callbacks=len(callbacks))
+                for callback in callbacks:
+                    self.run_callback(callback)
+                link.send("drained")
+
+
+_sessions: dict[int, Session] = {}
+
+
+def session() -> Session | None:
+    if found := _sessions.get(pid := os.getpid()):
+        return found
+    return _sessions.setdefault(pid, Session()) if process.RUN in os.environ else None
+
+
+class CurrentRun:
+    """The run that this script or task belongs to."""
+
+    def __init__(self, own: Session) -> None:
+        self._session = own
+
+    @property
+    def id(self) -> str:
+        """The run's id."""
+        return self._session.folder.id
+
+    @property
+    def attempt(self) -> int:
+        """The number of this attempt, from 1."""
+        return self._session.attempt
+
+    @property
+    def deadline(self) -> datetime:
+        """When the clean stop begins."""
+        return datetime.fromtimestamp(self._session.deadline, self._session.folder.zone)
+
+    @property
+    def time_left(self) -> timedelta:
+        """Until the deadline; zero once the clean stop has begun."""
+        return timedelta(seconds=max(self._session.deadline - time.time(), 0))
+
+    @property
+    def checkpoint_directory(self) -> Path:
+        """Shared by all nodes, and kept across attempts."""
+        return self._session.folder.checkpoint
+
+    @property
+    def scratch_directory(self) -> Path:
+        """On this node's disk, and gone with the job."""
+        return Path(os.environ[process.SCRATCH])
+
+    def on_interrupt(self, callback: Callback) -> Callback:
+        """Have ``callback()`` run, in another thread, when the clean stop begins.
+
+        A task's callback is forgotten when the task ends. This method can be used as a decorator.
+        """
+        self._session.add_callback(callback)
+        return callback
+
+    def interrupt(self, reason: str) -> None:
+        """Begin the clean stop now. The attempt ends as ``INTERRUPTED``, and can resume."""
+        self._session.interrupt(str(reason)[:1000])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A task that refers to the script's object gets its own worker's.
+        return current_run, ()
+
+    def __repr__(self) -> str:
+        return f"<Current run {self.id}, attempt {self.attempt}, until {self.deadline:%Y-%m-%d %H:%M:%S}>"
+
+
+def current_run() -> CurrentRun | None:
+    """The run that this script or task belongs to, or ``None`` outside a run."""
+    if own := session():
+        own.listen()
+        return CurrentRun(own)
+    return None

@@ -1,0 +1,226 @@
+"""The supervisor's end of the links: it keeps the roster, and answers the job's other processes."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from dask_oarnight.night.children import settled
+from dask_oarnight.night.link import LONGEST_MESSAGE, Link, Message, tls
+from dask_oarnight.night.plan import LOOPBACK
+from dask_oarnight.night.roster import NodeState, Roster, Trouble, node_of
+from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.history import Status
+
+# Once one node is at work, the script waits this long for the others.
+STRAGGLER_WAIT = 20
+_AGENT_START = 300
+_STARVATION = 30
+
+
+class Owner(Protocol):
+    def note(self, words: str) -> None: ...
+    def node_failed(self, node: NodeState) -> None: ...
+    def stop(self, status: Status, reason: str, requested: bool = False) -> None: ...
+    def abort(self, status: Status, reason: str) -> None: ...
+
+
+@dataclass
+class _Stoppable:
+    """A process that runs ``on_interrupt`` callbacks, or the scheduler on behalf of the workers."""
+
+    link: Link
+    # Whether any callback ran; and that the process has nothing more to save.
+    heard: "asyncio.Future[bool]"
+    drained: "asyncio.Future[bool]"
+
+
+class Hub:
+    def __init__(self, owner: Owner, folder: RunFolder, roster: Roster) -> None:
+        self._owner, self._folder, self.roster = owner, folder, roster
+        self._loop = asyncio.get_running_loop()
+        self._agents: dict[str, Link] = {}
+        self._stoppables: list[_Stoppable] = []
+        self._scheduler: Link | None = None
+        self._dashboard: Message = {}
+        self._settled = asyncio.Event()
+        self._starvation: asyncio.TimerHandle | None = None
+        self._stop_order: Message | None = None
+        self._closing = False
+        self._flushed: asyncio.Future[bool] = self._loop.create_future()
+        # Per node: it has been checked and staged, or never will be.
+        self.prepared = {name: asyncio.Event() for name in roster.nodes}
+
+    async def listen(self, host: str) -> list[Any]:
+        context = tls(self._folder.certificate, server=True)
+        self._server = await asyncio.start_server(
+            self._serve, host, 0, ssl=context, limit=LONGEST_MESSAGE, backlog=1024
+        )
+        self._loop.call_later(_AGENT_START, self._give_up_on_silent_nodes)
+        return [host, self._server.sockets[0].getsockname()[1]]
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        link = Link(reader, writer)
+        first = await link.receive() or {"op": None}
+        if first["op"] == "agent":
+            await self._serve_agent(link, self.roster.nodes[first["node"]])
+        elif first["op"] == "scheduler":
+            self._dashboard = first["dashboard"]
+            await self._serve_scheduler(link)
+        elif first["op"] == "listener":
+            await self._serve_stoppable(link, lambda message: None)
+        elif first["op"] == "dashboard":
+            with suppress(OSError, KeyError):
+                await link.splice(*await asyncio.open_connection(LOOPBACK, self._dashboard["port"]))
+        elif first["op"]:
+            link.send("answer", **await self._answer(first))
+        writer.close()
+
+    async def _answer(self, question: Message) -> Message:
+        if question["op"] == "note":
+            self._owner.note(question["text"])
+        elif question["op"] == "interrupt":
+            self._owner.stop(
+                Status.INTERRUPTED, f"The run asked to stop: {question['reason']}", requested=True
+            )
+        elif question["op"] == "scale":
+            self.roster.wanted = None if question["names"] is None else set(question["names"])
+            for node in self.roster.usable:
+                self._direct(node, enforce=question["enforce"])
+            self._changed()
+        else:
+            await self._settled.wait()
+            return self.roster.summary() | {"dashboard": self._dashboard}
+        return {}
+
+    async def _serve_agent(self, link: Link, node: NodeState) -> None:
+        self._agents[node.name] = link
+        if self._closing:
+            link.send("finish")
+        async for message in link:
+            if message["op"] == "offer":
+                node.workers = message["workers"]
+                self.prepared[node.name].set()
+                self._direct(node)
+                self._changed(node)
+            elif message["op"] == "note":
+                self._owner.note(message["text"])
+            elif message["op"] == "trouble":
+                self.fail_node(node, message["trouble"], message["reason"])
+        del self._agents[node.name]
+        self.fail_node(node, "lost", "its agent died, or the node is cut off from the network")
+
+    async def _serve_scheduler(self, link: Link) -> None:
+        def handle(message: Message) -> None:
+            node = self.roster.nodes.get(message.get("node") or node_of(message.get("worker")))
+            if message["op"] == "flushed":
+                self._flushed.set_result(True)
+            elif message["op"] == "note":
+                self._owner.note(message["text"])
+            elif node and message["op"] == "faulty":
+                self.fail_node(node, "faulty", message["reason"])
+            elif node and message["op"] == "retired":
+                self._direct(node)
+            elif node:
+                (node.joined.add if message["op"] == "joined" else node.joined.discard)(message["worker"])
+                self._changed(node)
+
+        self._scheduler = link
+        for node in self.roster.usable:
+            self._direct(node)
+        await self._serve_stoppable(link, handle)
+        self._scheduler = None
+
+    async def _serve_stoppable(self, link: Link, handle: Callable[[Message], None]) -> None:
+        peer = _Stoppable(link, self._loop.create_future(), self._loop.create_future())
+        self._stoppables.append(peer)
+        if self._stop_order:
+            link.send("stop", **self._stop_order)
+        async for message in link:
+            if message["op"] == "heard":
+                peer.heard.set_result(message["callbacks"] > 0)
+            elif message["op"] == "drained":
+                peer.drained.set_result(True)
+            else:
+                handle(message)
+        for future in (peer.heard, peer.drained):
+            if not future.done():
+                future.set_result(False)
+        if not self._stop_order:
+            self._stoppables.remove(peer)
+
+    def _direct(self, node: NodeState, enforce: bool = True) -> None:
+        """Tell the node's agent which workers to keep up; with ``enforce``, also to stop the others."""
+        if (
+            self._scheduler
+            and node.workers
+            and not self._stop_order
+            and (link := self._agents.get(node.name))
+        ):
+            link.send("workers", names=self.roster.wanted_on(node), enforce=enforce)
+
+    def _changed(self, node: NodeState | None = None) -> None:
+        roster = self.roster
+        if node and not node.was_ready:
+            first = not roster.any_was_ready
+            roster.refresh(node)
+            if first and node.was_ready:
+                self._loop.call_later(STRAGGLER_WAIT, self._stop_waiting)
+        if not self._settled.is_set() and roster.is_settled:
+            self._settled.set()
+        if not roster.is_starved and self._starvation:
+            self._starvation.cancel()
+            self._starvation = None
+        elif not self._starvation and roster.is_starved:
+            patience = _STARVATION if roster.any_was_ready else _AGENT_START
+            reason = f"No worker has been connected for {patience} s. See the nodes' logs."
+            self._starvation = self._loop.call_later(patience, self._owner.abort, Status.INTERRUPTED, reason)
+
+    def _stop_waiting(self) -> None:
+        self.roster.patient = False
+        self._changed()
+
+    def _give_up_on_silent_nodes(self) -> None:
+        for node in self.roster.usable:
+            if node.name not in self._agents:
+                self.fail_node(node, "unreachable", f"its agent did not start in {_AGENT_START} s")
+
+    def is_linked(self, node: NodeState) -> bool:
+        return node.name in self._agents
+
+    def fail_node(self, node: NodeState, trouble: Trouble, reason: str) -> None:
+        if node.trouble or self._closing:
+            return
+        node.trouble, node.reason = trouble, reason
+        self.prepared[node.name].set()
+        # The scheduler is moving a faulty node's results elsewhere, and will say when it is done.
+        self._direct(node, enforce=trouble != "faulty")
+        if self._scheduler and trouble != "faulty":
+            self._scheduler.send("drop", node=node.name)
+        self._owner.node_failed(node)
+        self._changed()
+
+    def order_stop(self, patience: float) -> None:
+        """Start no more tasks, run the callbacks, and give running tasks ``patience`` seconds to finish."""
+        self._stop_order = {"patience": patience}
+        for peer in self._stoppables:
+            peer.link.send("stop", **self._stop_order)
+
+    async def drained(self, timeout: float) -> None:
+        await settled([peer.drained for peer in self._stoppables], timeout)
+
+    async def callbacks_ran(self) -> bool:
+        answers = [peer.heard for peer in self._stoppables]
+        return not await settled(answers, 5) or any(answer.result() for answer in answers)
+
+    def dismiss_agents(self) -> None:
+        for link in self._agents.values():
+            link.send("finish")
+
+    async def close_books(self) -> None:
+        """From now on a node's end is no news. Has the scheduler write its last figures."""
+        self._closing = True
+        if self._scheduler:
+            self._scheduler.send("flush")
+            await settled([self._flushed], 5)

@@ -1,0 +1,93 @@
+"""The line from each process of a job to its supervisor: JSON messages, over TLS with the run's certificate.
+
+Files would not do: NFS can hide a new one for a minute, and cannot tell that a node has been cut off.
+"""
+
+import asyncio
+import json
+import socket
+import ssl
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+Message = dict[str, Any]
+LONGEST_MESSAGE = 2**24
+# The kernel probes a silent peer, so a loaded node is not taken for a dead one. It gives up in 30 s.
+_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 30_000}
+
+
+@cache
+def tls(certificate: Path, server: bool = False) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_REQUIRED
+    context.load_cert_chain(certificate)
+    context.load_verify_locations(certificate)
+    return context
+
+
+def _encode(op: str, details: Message) -> bytes:
+    return json.dumps({"op": op, **details}).encode() + b"\n"
+
+
+class Link:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.reader, self.writer = reader, writer
+        connection = writer.get_extra_info("socket")
+        with suppress(OSError, AttributeError):
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for name, value in _KEEPALIVE.items():
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+    @classmethod
+    async def open(cls, address: list[Any], certificate: Path) -> "Link":
+        host, port = address
+        return cls(*await asyncio.open_connection(host, port, ssl=tls(certificate), limit=LONGEST_MESSAGE))
+
+    def send(self, op: str, **details: Any) -> None:
+        if not self.writer.is_closing():
+            self.writer.write(_encode(op, details))
+
+    async def receive(self) -> Message | None:
+        """The next message, or None once the peer is gone."""
+        try:
+            message: Message = json.loads(await self.reader.readline())
+        except (OSError, ValueError):
+            return None
+        return message
+
+    async def __aiter__(self) -> AsyncIterator[Message]:
+        while message := await self.receive():
+            yield message
+
+    async def splice(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Carry raw bytes both ways between this link and another stream, until either ends."""
+
+        async def pump(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+            with suppress(OSError):
+                while chunk := await source.read(2**16):
+                    sink.write(chunk)
+                    await sink.drain()
+            sink.close()
+
+        await asyncio.gather(pump(self.reader, writer), pump(reader, self.writer))
+
+
+class BlockingLink:
+    """For the user's processes, whose event loop, if they have one, is not ours."""
+
+    def __init__(self, address: list[Any], certificate: Path) -> None:
+        connection = socket.create_connection((address[0], address[1]), timeout=30)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket = tls(certificate).wrap_socket(connection)
+        self._socket.settimeout(None)
+
+    def send(self, op: str, **details: Any) -> None:
+        self._socket.sendall(_encode(op, details))
+
+    def __iter__(self) -> Iterator[Message]:
+        with self._socket, self._socket.makefile("rb") as lines:
+            yield from map(json.loads, lines)

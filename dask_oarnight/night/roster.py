@@ -1,0 +1,71 @@
+"""The state of the job's nodes and of their workers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+# unreachable, unhealthy and faulty count against the node; broken (no worker starts) and lost do not.
+Trouble = Literal["unreachable", "unhealthy", "faulty", "broken", "lost"]
+BLAMED = ("unreachable", "unhealthy", "faulty")
+
+
+def worker_name(node: str, index: int) -> str:
+    return f"{node}-{index}"
+
+
+def node_of(worker: object) -> str:
+    return str(worker).rpartition("-")[0]
+
+
+@dataclass
+class NodeState:
+    name: str
+    # Threads and memory by worker name, once the node has passed its checks.
+    workers: dict[str, list[int]] = field(default_factory=dict)
+    joined: set[str] = field(default_factory=set)
+    was_ready: bool = False
+    trouble: Trouble | None = None
+    reason: str = ""
+
+
+class Roster:
+    def __init__(self, names: Iterable[str]) -> None:
+        self.nodes = {name: NodeState(name) for name in names}
+        # None: all that the nodes offer.
+        self.wanted: set[str] | None = None
+        # Once false, nobody waits for the nodes that are still starting. They may join later.
+        self.patient = True
+
+    @property
+    def usable(self) -> list[NodeState]:
+        return [node for node in self.nodes.values() if not node.trouble]
+
+    @property
+    def any_was_ready(self) -> bool:
+        return any(node.was_ready for node in self.nodes.values())
+
+    def wanted_on(self, node: NodeState) -> list[str]:
+        return [
+            name for name in node.workers if not node.trouble and (self.wanted is None or name in self.wanted)
+        ]
+
+    def refresh(self, node: NodeState) -> None:
+        node.was_ready |= bool(node.workers) and node.joined >= set(self.wanted_on(node))
+
+    @property
+    def is_settled(self) -> bool:
+        return self.any_was_ready and (not self.patient or all(node.was_ready for node in self.usable))
+
+    @property
+    def is_starved(self) -> bool:
+        """Whether workers are wanted and offered, and yet none is there."""
+        return not any(node.joined for node in self.usable) and any(map(self.wanted_on, self.usable))
+
+    def summary(self) -> dict[str, Any]:
+        counted = [node for node in self.usable if node.was_ready or self.patient]
+        return {
+            "workers": {name: size for node in self.usable for name, size in node.workers.items()},
+            "scaled": self.wanted is not None,
+            "connected": sum(len(node.joined) for node in self.usable),
+            "expected": sum(len(self.wanted_on(node)) for node in counted),
+        }

@@ -1,0 +1,42 @@
+"""How a node's grant is divided among workers. Pure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dask.utils import format_bytes
+from distributed.deploy.utils import nprocesses_nthreads
+
+from dask_oarnight.request import Request
+
+# What the control node keeps for the script and the scheduler.
+_CONTROL_SHARE, _LARGEST_CONTROL_RESERVE = 0.25, 16 * 2**30
+
+
+@dataclass(frozen=True)
+class WorkerSize:
+    threads: int
+    memory: int
+    gpu: str | None = None
+
+
+def divide(
+    request: Request, cores: int, memory: int, gpus: Sequence[str], is_control: bool
+) -> tuple[list[WorkerSize], list[str]]:
+    """The node's workers, and where they fall short of the request."""
+    notes = []
+    if request.cores and request.cores > cores and not gpus:
+        notes.append(f"cores={request.cores} is more than a node was granted: its workers use {cores}.")
+    if request.memory and request.memory > memory:
+        notes.append(
+            f"memory={format_bytes(request.memory)} is more than a node has: the limit follows its {format_bytes(memory)}."
+        )
+    reserve = min(int(memory * _CONTROL_SHARE), _LARGEST_CONTROL_RESERVE) if is_control else 0
+    memory = min(request.memory or memory, memory - reserve)
+    if gpus:
+        return [WorkerSize(1, memory // len(gpus), gpu) for gpu in gpus], notes
+    cores = min(request.cores or cores, cores)
+    processes = request.processes or nprocesses_nthreads(cores)[0]
+    if processes > cores:
+        notes.append(f"processes={processes} is more than a node's {cores} cores: they share them.")
+    base, spare = divmod(max(cores, processes), processes)
+    return [WorkerSize(base + (index < spare), memory // processes) for index in range(processes)], notes

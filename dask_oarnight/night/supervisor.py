@@ -1,0 +1,396 @@
+"""The process that owns the job. It imports no Dask, so it starts at once and outlives the rest."""
+
+import asyncio
+import logging
+import os
+import shutil
+import signal
+import sys
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from dask_oarnight import backends, text
+from dask_oarnight.backends.base import CANCEL_SIGNAL, WARNING_SIGNAL, Allocation, Backend
+from dask_oarnight.booking import backlog, routes
+from dask_oarnight.booking.reconcile import is_in_backlog
+from dask_oarnight.errors import DamagedRun, OARNightError
+from dask_oarnight.night import opening, plan
+from dask_oarnight.night.children import Child, Children, how_it_ended, settled
+from dask_oarnight.night.hub import Hub
+from dask_oarnight.night.roster import BLAMED, NodeState, Roster
+from dask_oarnight.runs import aftermath, files, launcher
+from dask_oarnight.runs.bad_nodes import BadNodes
+from dask_oarnight.runs.folder import RunFolder, scan
+from dask_oarnight.runs.history import Status
+from dask_oarnight.runs.snapshot import Snapshot
+
+logger = logging.getLogger("dask_oarnight.supervisor")
+
+_MOST_NOTES = 100
+_LONGEST_CANCEL = 30
+# When a whole job is killed, its processes go one by one. Those that go first are no cause of anything.
+_LAST_BREATH = 1
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Status
+    reason: str | None = None
+    exit_code: int | None = None
+    traceback: str | None = None
+
+
+def supervise(folder: RunFolder, number: int) -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s", level=logging.INFO)
+    history = folder.history()
+    events = history.attempt(number).events
+    if history.superfluous or events.keys() & {"cancelled", "vanished"}:
+        logger.info("This job is no longer wanted.")
+    elif not files.first_to_mark(folder.attempt(number) / "taken"):
+        logger.info("Another job has taken this attempt.")
+    else:
+        backend = backends.load(folder.record["backend"], folder.state_directory)
+        asyncio.run(_main(folder, number, backend))
+
+
+async def _main(folder: RunFolder, number: int, backend: Backend) -> None:
+    verdict = await Supervisor(folder, number, backend, backend.allocation()).run()
+    # Links to dead nodes would hold up an orderly exit, and the nodes with it.
+    os._exit(verdict.status is Status.FAILED)
+
+
+class Supervisor:
+    def __init__(self, folder: RunFolder, number: int, backend: Backend, allocation: Allocation) -> None:
+        self._folder, self._number, self._backend, self._allocation = folder, number, backend, allocation
+        self._request, self._logs = folder.request, folder.logs(number)
+        self._history = folder.history()
+        self._journal = folder.journal("supervisor")
+        self._loop = asyncio.get_running_loop()
+        self._children = Children(folder.path)
+        self._hub = Hub(self, folder, Roster(node.name for node in allocation.nodes))
+        self._verdict: asyncio.Future[Verdict] = self._loop.create_future()
+        self._stopping: Verdict | None = None
+        self._stop_requested = False
+        self._script: Child | None = None
+        self._agents: dict[str, Child] = {}
+        self._tasks: list[asyncio.Task[None]] = []
+        self._notes: set[str] = set()
+        self._notifiers: list[Child] = []
+        self._scratch = plan.scratch_path(self._request, folder.id)
+        self._checkpoint = aftermath.checkpoint_state(folder)
+
+        events = self._history.attempt(number).events
+        self._booked = events.get("booked") or events["submitting"]
+        # A reservation that starts late keeps its end.
+        fixed_end = (
+            self._booked["end"] if self._booked["booking"] == "reserve" else self._booked["latest_end"]
+        )
+        walltime = self._booked["end"] - self._booked["start"]
+        self._end = min(allocation.end or time.time() + walltime, fixed_end or float("inf"))
+        self._usual_margin = self._request.margin(walltime)
+        self._margin = min(self._usual_margin, max(self._end - time.time(), 0) / 2)
+
+    async def run(self) -> Verdict:
+        self._loop.add_signal_handler(CANCEL_SIGNAL, self.stop, Status.CANCELLED, "Cancelled by the user.")
+        for number in (WARNING_SIGNAL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            self._loop.add_signal_handler(number, self._on_warning, number)
+        self._spawn(self._start())
+        verdict = await self._verdict
+        await self._finish(verdict)
+        return verdict
+
+    def _spawn(self, work: Any) -> None:
+        async def guarded() -> None:
+            try:
+                await work
+            except Exception as error:
+                logger.exception("The supervisor failed")
+                cause = str(error) if isinstance(error, OARNightError | OSError) else repr(error)
+                self._decide(
+                    Verdict(Status.FAILED, f"The launch failed: {cause}", None, traceback.format_exc())
+                )
+
+        self._tasks.append(self._loop.create_task(guarded()))
+
+    def _record(self, event: str, **details: Any) -> None:
+        try:
+            self._journal.record(event, self._number, **details)
+        except OSError as error:
+            logger.warning("Cannot write the journal: %s", error)
+
+    def note(self, words: str) -> None:
+        if words not in self._notes and len(self._notes) < _MOST_NOTES:
+            self._notes.add(words)
+            logger.warning("%s", words)
+            self._record("note", text=words)
+
+    async def _start(self) -> None:
+        folder, allocation, number = self._folder, self._allocation, self._number
+        version = self._history.code_version(number)
+        snapshot = Snapshot(folder.code(version))
+        results, why_not_reused = opening.results_for(self._history, number, snapshot, self._request.inputs)
+        host = plan.own_address(allocation, folder.record["frontend"])
+        decided = plan.Plan(
+            code_version=version,
+            results=results["folder"],
+            deadline=self._end - self._margin,
+            supervisor=await self._hub.listen(host),
+            scheduler=plan.scheduler_address(self._request, host),
+            control_node=allocation.here,
+            control_scratch=self._scratch,
+            nodes={node.name: [node.cores, node.memory] for node in allocation.nodes},
+            directory=os.environ["OARNIGHT_DIRECTORY"],
+        )
+        self._record(
+            "started",
+            job_id=allocation.job_id,
+            start=time.time(),
+            end=self._end,
+            hosts=list(decided.nodes),
+            control_node=allocation.here,
+            supervisor=decided.supervisor,
+            scheduler=decided.scheduler,
+            results=results,
+            checkpoint=self._checkpoint,
+            details=dict(allocation.details),
+        )
+        with suppress(OSError):
+            self._journal.reserve(32 * 1024)
+        decided.write(folder, number)
+        with suppress(OSError):  # The agent says what is wrong with the scratch disk.
+            os.makedirs(self._scratch, mode=0o700)
+        snapshot.link_data()
+        reason = (
+            f"The window of {text.duration(self._booked['end'] - self._booked['start'])} came to its end."
+        )
+        self._loop.call_later(decided.deadline - time.time(), self.stop, Status.TIMED_OUT, reason)
+        await self._launch(snapshot)
+
+        for words in opening.changes(snapshot):
+            self.note(words)
+        if why_not_reused and any(folder.results.glob("*/*.index")):
+            self.note(why_not_reused)
+        if len(allocation.nodes) < self._booked["nodes"]:
+            self.note(
+                f"{self._backend.title} granted {len(allocation.nodes)} of the {self._booked['nodes']} nodes booked."
+            )
+        self._notify()
+        await asyncio.sleep(5)
+        await self._wake_booker()
+
+    def _python(self, role: str, *arguments: str, flags: list[str] | None = None) -> list[str]:
+        python = [launcher.night_python(self._request), *(flags or [])]
+        return [*python, "-m", "dask_oarnight.night", role, str(self._folder), str(self._number), *arguments]
+
+    async def _launch(self, snapshot: Snapshot) -> None:
+        here, logs = self._allocation.here, self._logs
+        scheduler = self._children.start(self._python("scheduler"), logs / "scheduler.log")
+        scheduler.exit.add_done_callback(lambda code: self._on_scheduler_exit(code.result()))
+        self._spawn(self._launch_script(snapshot))
+        for node in self._hub.roster.nodes.values():
+            command = self._python("agent", node.name)
+            if node.name != here and self._backend.real_nodes:
+                remote = launcher.command(self._folder.launcher, "agent", self._number, node.name)
+                command = self._backend.on_node(node.name, remote)
+            self._agents[node.name] = agent = self._children.start(command, logs / f"node-{node.name}.log")
+            agent.exit.add_done_callback(partial(self._on_agent_exit, node))
+            await asyncio.sleep(0)
+
+    async def _launch_script(self, snapshot: Snapshot) -> None:
+        if self._request.stage_in:
+            await self._hub.prepared[self._allocation.here].wait()
+        if self._stopping or self._verdict.done():
+            return
+        # A fixed seed keeps the order of sets, and so the tasks' arguments, the same in every attempt.
+        environment = {"PYTHONHASHSEED": "6640", **os.environ, "PYTHONUNBUFFERED": "1"}
+        command = self._python("script", flags=snapshot.program.flags)
+        self._script = self._children.start(command, self._logs / "script.log", environment, group=True)
+        code = await asyncio.shield(self._script.exit)
+        if code < 0:
+            await asyncio.sleep(_LAST_BREATH)
+        if not self._stopping:
+            self._decide(self._script_verdict(code))
+
+    def _script_verdict(self, code: int) -> Verdict:
+        if code == 0:
+            return Verdict(Status.COMPLETED, exit_code=0)
+        error = files.read_json(self._folder.attempt(self._number) / "error.json")
+        reason = (
+            f"The script failed with {error['summary']}" if error else f"The script {how_it_ended(code)}."
+        )
+        details = error.get("traceback") or files.tail(self._logs / "script.log", 20)
+        return Verdict(Status.FAILED, reason, code if code > 0 else 128 - code, details)
+
+    def _on_scheduler_exit(self, code: int) -> None:
+        output = files.tail(self._logs / "scheduler.log", 20)
+        reason = f"The scheduler {how_it_ended(code)}."
+        if code > 0 and not self._hub.roster.any_was_ready:
+            self.abort(Status.FAILED, f"{reason} {output.rpartition(chr(10))[2]}", output)
+        else:
+            self.abort(Status.INTERRUPTED, reason, output)
+
+    def _on_agent_exit(self, node: NodeState, code: "asyncio.Future[int]") -> None:
+        # If the agent had a link, its last messages are still to be read, and the link's end tells the rest.
+        if not self._hub.is_linked(node):
+            last_words = files.tail(self._logs / f"node-{node.name}.log", 1)
+            self._hub.fail_node(node, "unreachable", f"its agent {how_it_ended(code.result())}: {last_words}")
+
+    def node_failed(self, node: NodeState) -> None:
+        logger.warning("Node %s is %s: %s", node.name, node.trouble, node.reason)
+        self._record("node", host=node.name, trouble=node.trouble, reason=node.reason)
+        roster = self._hub.roster
+        if not roster.usable:
+            never_started = (
+                any(other.trouble == "broken" for other in roster.nodes.values()) and not roster.any_was_ready
+            )
+            self.abort(
+                Status.FAILED if never_started else Status.INTERRUPTED,
+                f"No worker is left. {node.name} is {node.trouble}: {node.reason}",
+                files.tail(self._logs / f"node-{node.name}.log", 20),
+            )
+
+    def _on_warning(self, number: int) -> None:
+        if time.time() >= self._end - self._usual_margin - self._backend.warning_earliness:
+            self.stop(Status.TIMED_OUT, "The window came to its end.")
+        else:
+            name = signal.Signals(number).name
+            why = "it is being pre-empted" if self._booked["booking"] == "besteffort" else "before its end"
+            self.stop(Status.INTERRUPTED, f"The job was told to stop ({name}): {why}.")
+
+    def stop(self, status: Status, reason: str, requested: bool = False) -> None:
+        """Begin the clean stop. The batch system repeats its signal, so only the first call counts."""
+        self._stop_requested |= requested
+        if self._verdict.done():
+            return
+        if not self._stopping:
+            logger.info("Stopping: %s", reason)
+            self._spawn(self._stop_cleanly(status))
+        if not self._stopping or status is Status.CANCELLED:
+            self._stopping = Verdict(status, reason)
+
+    async def _stop_cleanly(self, status: Status) -> None:
+        margin = self._margin if status is Status.TIMED_OUT else min(self._margin, _LONGEST_CANCEL * 2)
+        # What remains after the script's turn is for bringing files home, the report and the next booking.
+        grace = min(margin, self._end - time.time()) * (0.4 if self._request.stage_out else 0.6)
+        self._hub.order_stop(patience=min(grace, 3) if status is Status.CANCELLED else grace)
+        began = time.monotonic()
+        await self._hub.drained(grace)
+        script = [self._script.exit] if self._script else []
+        await settled(script, max(min(grace - (time.monotonic() - began), margin / 5, 10), margin / 20))
+        assert self._stopping
+        # After a callback, a status of 0 means "saved and left", not "finished".
+        finished = bool(script) and script[0].done() and script[0].result() == 0
+        if finished and not (self._stop_requested or await self._hub.callbacks_ran()):
+            self._decide(Verdict(Status.COMPLETED, exit_code=0))
+        else:
+            self._decide(self._stopping)
+
+    def abort(self, status: Status, reason: str, details: str | None = None) -> None:
+        """End the attempt: there is nothing left to stop cleanly."""
+        if not self._stopping:
+            self._stopping = Verdict(status, reason, None, details)
+            self._loop.call_later(_LAST_BREATH, self._decide, self._stopping)
+
+    def _decide(self, verdict: Verdict) -> None:
+        if not self._verdict.done():
+            self._verdict.set_result(verdict)
+
+    async def _finish(self, verdict: Verdict) -> None:
+        logger.info("%s. %s", verdict.status, verdict.reason or "")
+        for task in self._tasks:
+            task.cancel()
+        verdict = replace(verdict, traceback=(verdict.traceback or "")[-4000:] or None)
+        # Recorded before the slow part, in case the walltime strikes during it.
+        self._record_verdict(verdict)
+        await self._end_script()
+        await self._hub.close_books()
+        with suppress(DamagedRun, OSError):
+            self._take_stock()
+        self._hub.dismiss_agents()
+        report = self._children.start(backlog.report_command(self._folder), self._logs / "supervisor.log")
+        linked = [
+            self._agents[node.name].exit
+            for node in self._hub.roster.nodes.values()
+            if self._hub.is_linked(node)
+        ]
+        if not await settled(linked, self._end - time.time() if self._request.stage_out else 10):
+            self.note("Some nodes had not finished when the job ended. Files to stage out may be missing.")
+        if verdict.status is not Status.COMPLETED:
+            self._record_verdict(verdict)  # Tasks may have saved results since.
+        await settled([report.exit], min(self._end - time.time(), 120))
+        self._record("ended")
+        with suppress(OSError):
+            self._journal.release()
+        self._notify()
+        await self._wake_booker()
+        await settled([notifier.exit for notifier in self._notifiers], 60)
+        self._children.kill_all()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _record_verdict(self, verdict: Verdict) -> None:
+        stalled = aftermath.is_stalled(self._folder, self._number, self._checkpoint)
+        self._record("verdict", **vars(verdict), stalled=stalled)
+
+    async def _end_script(self) -> None:
+        if script := self._script:
+            script.signal(signal.SIGTERM, group=True)
+            await settled([script.exit], min(max(self._margin / 10, 1), 5))
+            script.signal(signal.SIGKILL, group=True)
+
+    def _take_stock(self) -> None:
+        nodes = self._hub.roster.nodes.values()
+        if late := [
+            node.name
+            for node in self._hub.roster.usable
+            if not node.was_ready and not self._hub.roster.patient
+        ]:
+            self.note(f"Never came to work: {text.some_of(late)}.")
+        if note := aftermath.written_files_note(
+            Snapshot(self._folder.code(self._history.code_version(self._number)))
+        ):
+            self.note(note)
+        # What goes wrong on every node is not the nodes' fault.
+        if self._backend.real_nodes and any(node.was_ready and node.trouble not in BLAMED for node in nodes):
+            others_reached = any(node.was_ready and node.name != self._allocation.here for node in nodes)
+            for node in nodes:
+                if node.trouble in BLAMED and (
+                    node.trouble != "unreachable" or others_reached or len(nodes) == 2
+                ):
+                    BadNodes(self._folder.state_directory).add(
+                        node.name, f"{node.reason} (run {self._folder.id})"
+                    )
+
+    def _notify(self) -> None:
+        if self._request.notify:
+            command = [sys.executable, *self._python("notify")[1:]]
+            self._notifiers.append(self._children.start(command, self._logs / "supervisor.log"))
+
+    async def _wake_booker(self) -> None:
+        """Have the backlog booked, over ssh, unless the batch system's hook is known to do it."""
+        folder = self._folder
+        frontend = folder.record["frontend"]
+        if not frontend or os.path.lexists(folder.attempt(self._number) / backlog.HOOK_MARK):
+            return
+        if await asyncio.to_thread(_has_backlog, folder):
+            log = self._logs / "booker.log"
+            with suppress(OSError):
+                ssh = self._children.start(
+                    routes.over_ssh(frontend, launcher.command(folder.launcher, "wake")), log
+                )
+                if await settled([ssh.exit], 300) and ssh.exit.result() == 0:
+                    return
+            self.note(
+                f"Could not reach {frontend} to book what waits ({files.tail(log, 1)}). Run 'oarnight deploy'."
+            )
+
+
+def _has_backlog(folder: RunFolder) -> bool:
+    for other in scan(folder.state_directory):
+        with suppress(DamagedRun):
+            if is_in_backlog(other.history()):
+                return True
+    return False

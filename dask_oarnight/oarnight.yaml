@@ -1,0 +1,53 @@
+# Defaults of dask-oarnight. To change one, copy its line into ~/.config/dask/oarnight.yaml.
+jobqueue:
+  oarnight:
+    reservation: "tonight"
+    nodes: 1
+    walltime: null
+    cores: null
+    memory: null
+    processes: null
+    cluster: null
+    properties: null
+    gpus: null
+    job-types: []
+    subnets: null
+    queue: null
+    project: null
+    backend: "auto"
+    policy: "auto"
+    booking: "auto"
+    max-attempts: 1
+    name: null
+    experiment: null
+    wait: false
+    dry-run: false
+    snapshot: true
+    security: true
+    inputs: []
+    stop-margin: null
+    retry-elsewhere: 2
+    health-check: null
+    stage-in: []
+    stage-out: []
+    notify: []
+    state-directory: null
+    n-workers: null
+    resource-spec: null
+    memory-per-core-property-name: null
+    job-name: null
+    job-extra-directives: []
+    job-directives-skip: []
+    job-script-prologue: []
+    shebang: "#!/usr/bin/env bash"
+    python: null
+    interface: null
+    protocol: null
+    nanny: true
+    death-timeout: 60
+    local-directory: null
+    log-directory: null
+    shared-temp-directory: null
+    worker-command: "distributed.cli.dask_worker"
+    worker-extra-args: []
+    scheduler-options: null

@@ -1,0 +1,1 @@
+"""The morning report: one HTML file, with its charts as inline SVG."""

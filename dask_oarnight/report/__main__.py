@@ -1,0 +1,26 @@
+"""``python -m dask_oarnight.report RUN``, as the end of each attempt calls it."""
+
+import sys
+
+from dask_oarnight.booking.reconcile import RunState
+from dask_oarnight.report.page import render
+from dask_oarnight.runs import files
+from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.history import History
+from dask_oarnight.runs.journal import read_events
+
+
+def main(path: str) -> None:
+    folder = RunFolder(path)
+    events = read_events(f"{path}/events")
+    # The supervisor says "ended" only once this report exists, so its verdict is taken as the end.
+    events += [event | {"event": "ended"} for event in events if event["event"] == "verdict"]
+    state = RunState(folder, History(events, folder.record["max_attempts"]))
+    try:
+        files.publish(folder.report, render(state))
+    except OSError as error:
+        sys.exit(f"The report was not written: {error.strerror}. 'oarnight report' writes it later.")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,112 @@
+"""The numbers of each attempt, and the advice that follows from them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from dask_oarnight import text
+from dask_oarnight.booking.reconcile import RunState
+from dask_oarnight.night.results import ENTRY
+from dask_oarnight.runs import files
+from dask_oarnight.runs.history import CUT_SHORT, Attempt, Status
+
+_IDLE = 0.5
+_TINY_TASK = 0.01
+
+
+@dataclass(frozen=True)
+class Figures:
+    attempt: Attempt
+    metrics: dict[str, Any]
+    saved: int
+
+    @property
+    def start(self) -> float:
+        return self.attempt.start or 0
+
+    @property
+    def end(self) -> float:
+        ended = self.attempt.end if self.attempt.outcome else self.metrics.get("end")
+        return max(ended or 0, self.start + 1)
+
+    @property
+    def booked(self) -> float:
+        return float(self.attempt.job["end"] - self.start)
+
+    @property
+    def kinds(self) -> dict[str, list[float]]:
+        """By kind of task: how many finished, and their seconds."""
+        return dict(self.metrics.get("kinds", {}))
+
+    @property
+    def tasks(self) -> int:
+        return int(sum(number for number, _ in self.kinds.values()))
+
+    def series(self, name: str) -> list[float | None]:
+        return list(self.metrics.get("series", {}).get(name, ()))
+
+    def mean(self, name: str) -> float | None:
+        known = [value for value in self.series(name) if value is not None]
+        return sum(known) / len(known) if known else None
+
+
+def collect(state: RunState) -> list[Figures]:
+    folder = state.folder
+    return [
+        Figures(
+            attempt,
+            files.read_json(folder.attempt(attempt.number) / "metrics.json"),
+            sum(
+                index.stat().st_size // ENTRY.size
+                for index in folder.results.glob(f"*/{attempt.number}-*.index")
+            ),
+        )
+        for attempt in state.history.attempts
+        if attempt.hosts
+    ]
+
+
+def advice(state: RunState, attempts: list[Figures]) -> Iterator[str]:
+    run_id = state.folder.id
+    if state.status is Status.FAILED:
+        yield f"After a fix, 'oarnight resume --update-code {run_id}' runs today's code; --keep-results keeps what was saved."
+    elif state.status in CUT_SHORT:
+        yield f"'oarnight resume {run_id}' books another attempt. max_attempts has that done for you."
+    if not attempts:
+        return
+    last = attempts[-1]
+    used = last.end - last.start
+    shorter = (
+        " A shorter walltime is easier to place."
+        if state.status is Status.COMPLETED and used < last.booked / 2
+        else ""
+    )
+    yield f"Attempt {last.attempt.number} used {text.duration(used)} of {text.duration(last.booked)}.{shorter}"
+    if any(figures.attempt.status in CUT_SHORT for figures in attempts) and not any(
+        f.saved for f in attempts
+    ):
+        yield "No task result was saved, so each attempt starts its tasks again. @checkpointed keeps them."
+    yield from _load_advice(last)
+    if troubles := {node["host"] for figures in attempts for node in figures.attempt.node_troubles}:
+        yield f"The run lost {text.some_of(sorted(troubles))}. 'oarnight nodes' shows which nodes later bookings leave out."
+
+
+def _load_advice(figures: Figures) -> Iterator[str]:
+    hosts = figures.attempt.hosts
+    busy = {host: share for host in hosts if (share := figures.mean(f"busy {host}")) is not None}
+    if idle := [1 - share for share in busy.values() if share <= 1 - _IDLE]:
+        yield (
+            f"{len(idle)} of {text.count(len(hosts), 'node')} {'was' if len(idle) == 1 else 'were'} idle "
+            f"{sum(idle) / len(idle):.0%} of the time. Submit more tasks at once, or book fewer nodes."
+        )
+    cpu = sum(figures.mean(f"cpu {host}") or 0 for host in busy)
+    if sum(busy.values()) > _IDLE * len(busy) and cpu < 0.4 * sum(busy.values()):
+        yield (
+            f"Busy threads used {cpu / sum(busy.values()):.0%} of a core. They wait for the disk, the network, a GPU or "
+            "Python's lock; if it is the lock, raise processes."
+        )
+    if (peak := figures.metrics.get("peak_memory", 0)) > 0.8:
+        yield f"A worker reached {peak:.0%} of its memory. Use fewer processes per node, or smaller chunks."
+    seconds = sum(seconds for _, seconds in figures.kinds.values())
+    if figures.tasks > 10_000 and seconds / figures.tasks < _TINY_TASK:
+        yield f"Tasks took {1000 * seconds / figures.tasks:.1f} ms on average, close to Dask's own cost. Batch them."

@@ -1,0 +1,49 @@
+"""Puts the report together."""
+
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from dask_oarnight import text
+from dask_oarnight.booking.reconcile import RunState
+from dask_oarnight.report.charts import COLOURS, Charts
+from dask_oarnight.report.figures import Figures, advice, collect
+from dask_oarnight.runs.snapshot import Snapshot
+
+
+def _errors(attempts: Iterable[Figures]) -> dict[str, dict[str, Any]]:
+    grouped: dict[str, dict[str, Any]] = {}
+    for figures in attempts:
+        for cause, error in figures.metrics.get("errors", {}).items():
+            grouped.setdefault(cause, error | {"count": 0})["count"] += error["count"]
+    return dict(sorted(grouped.items(), key=lambda item: -item[1]["count"]))
+
+
+def render(state: RunState) -> str:
+    folder, history = state.folder, state.history
+    attempts = collect(state)
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters |= {
+        "moment": lambda epoch: text.moment(epoch, folder.zone),
+        "duration": text.duration,
+        "number": "{:,}".format,
+        "shell": text.shell_line,
+    }
+    template = environment.from_string(Path(__file__).with_name("page.html").read_text())
+    versions = sorted({history.code_version(attempt.number) for attempt in history.attempts})
+    page = template.render(
+        run=folder.record,
+        directory=folder.path,
+        history=history,
+        colours=COLOURS,
+        figures={figures.attempt.number: figures for figures in attempts},
+        charts=Charts(attempts, folder.zone).draw() if attempts else {},
+        errors=_errors(attempts),
+        snapshots={version: Snapshot(folder.code(version)) for version in versions},
+        advice=list(advice(state, attempts)),
+        now=time.time(),
+    )
+    return page.encode(errors="backslashreplace").decode()

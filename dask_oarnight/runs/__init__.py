@@ -1,0 +1,1 @@
+"""Run folders: the only source of truth about a run."""

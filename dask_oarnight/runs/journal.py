@@ -1,0 +1,64 @@
+"""A run's events: one file of JSON lines per writer, merged by time when read."""
+
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from dask_oarnight.runs.files import private_opener, read_bytes
+
+Event = dict[str, Any]
+_decode = json.JSONDecoder().decode
+
+
+class Journal:
+    def __init__(self, directory: Path, writer: str) -> None:
+        self._path = directory / f"{writer}-{os.urandom(4).hex()}.jsonl"
+        self._unwritten = b""
+        self._size = 0
+
+    def record(self, event: str, attempt: int, **details: Any) -> None:
+        """Append an event. If the disk is full this raises, and the next call writes both."""
+        line = json.dumps({"time": time.time(), "event": event, "attempt": attempt, **details})
+        self._unwritten += line.encode() + b"\n"
+        self.flush()
+
+    def flush(self) -> None:
+        # Closing the file each time is what makes NFS show it to other hosts.
+        with open(private_opener(str(self._path), os.O_WRONLY | os.O_CREAT), "wb") as file:
+            file.seek(self._size)
+            file.write(self._unwritten)
+        self._size += len(self._unwritten)
+        self._unwritten = b""
+
+    def reserve(self, size: int) -> None:
+        """Take disk space now, as blank padding, so that the outcome can be written on a full disk."""
+        with open(private_opener(str(self._path), os.O_WRONLY | os.O_CREAT), "wb") as file:
+            file.seek(self._size)
+            file.write(b" " * size)
+
+    def release(self) -> None:
+        """Give back what is left of the reserve."""
+        os.truncate(self._path, self._size)
+
+    def retract(self) -> None:
+        """Take back everything that this writer recorded."""
+        self._path.unlink(missing_ok=True)
+        self._size = 0
+
+
+def read_events(directory: str) -> list[Event]:
+    events = []
+    for name in os.listdir(directory):
+        try:
+            lines = read_bytes(f"{directory}/{name}").decode(errors="replace").split("\n")
+        except FileNotFoundError:
+            continue
+        # What follows the last newline is padding, or a line that its writer has not finished.
+        for line in lines[:-1]:
+            try:
+                events.append(_decode(line))
+            except ValueError:
+                continue
+    return sorted(events, key=lambda event: event["time"])

@@ -1,0 +1,151 @@
+"""The user's program: how it was started, and what its interpreter had installed."""
+
+import json
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from dask_oarnight.errors import BadInput
+
+_OWN_ROOT = os.path.realpath(Path(__file__).parents[2])
+_USE_BOOK = "Put the work in a file and call OARNightCluster.book('script.py', ...), which returns a Run."
+# A script may change directory before it builds its cluster, and will again at night.
+_DIRECTORY_AT_IMPORT = os.getcwd()
+
+
+@dataclass(frozen=True)
+class Program:
+    script: str
+    # Set for ``python -m``.
+    module: str | None
+    argv: list[str]
+    flags: list[str]
+    directory: str
+    # The entries of ``sys.path`` that hold the user's code, and those that hold installed packages.
+    code_path: list[str]
+    package_path: list[str]
+
+    @property
+    def stem(self) -> str:
+        return self.module.rpartition(".")[2] if self.module else Path(self.script).stem
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Program":
+        return cls(**{entry.name: stored[entry.name] for entry in fields(cls)})
+
+    @classmethod
+    def of_script(cls, script: str | os.PathLike[str], args: Iterable[object] = ()) -> "Program":
+        if isinstance(args, str):
+            raise BadInput(f"args must be a list of arguments, like {args.split()!r}, not one string.")
+        path = os.path.realpath(os.path.expanduser(script))
+        argv = [os.fspath(script), *map(str, args)]
+        search = [os.path.dirname(path), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+        return cls(path, None, argv, [], os.getcwd(), *_split_path([entry for entry in search if entry]))
+
+    @classmethod
+    def running(cls) -> "Program":
+        main = sys.modules["__main__"]
+        file = getattr(main, "__file__", "")
+        shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
+        flags, module, argv = _split_command_line(sys.orig_argv[1:])
+        if shell or hasattr(sys, "ps1") or not argv or not os.path.isfile(file):
+            raise BadInput(f"A notebook or a prompt cannot be run again at night. {_USE_BOOK}")
+        directory = _DIRECTORY_AT_IMPORT
+        spec = getattr(main, "__spec__", None)
+        if spec and spec.name.partition(".")[0] in ("pdb", "cProfile", "pytest", "unittest"):
+            raise BadInput(f"This process is {spec.name}, not a script that can run at night. {_USE_BOOK}")
+        if not module and not os.path.isabs(argv[0]) and file.endswith(os.sep + argv[0]):
+            directory = file[: -len(argv[0]) - 1] or os.sep
+        script = os.path.realpath(file)
+        first = directory if module else os.path.dirname(script)
+        return cls(script, module, argv, flags, directory, *_split_path([first, *sys.path]))
+
+    @classmethod
+    def for_preview(cls) -> "Program":
+        """A dry run works from a notebook too."""
+        try:
+            return cls.running()
+        except BadInput:
+            return replace(cls.of_script(os.devnull), argv=["SCRIPT"], module="script")
+
+
+def _split_command_line(words: list[str]) -> tuple[list[str], str | None, list[str]]:
+    """The interpreter's flags, the module after ``-m``, and the program's own words."""
+    flags: list[str] = []
+    while words and words[0].startswith("-"):
+        word, *words = words
+        if word == "--":
+            break
+        if word.startswith("--"):
+            continue
+        for position, letter in enumerate(word[1:], 2):
+            if letter in "mcWX":
+                value, *words = [word[position:], *words] if word[position:] else words
+                if letter in "mc":
+                    return (flags, value, [value, *words]) if letter == "m" else (flags, None, [])
+                flags += [f"-{letter}", value]
+                break
+            if letter != "i":
+                flags.append(f"-{letter}")
+    return flags, None, words
+
+
+def _split_path(entries: Sequence[str]) -> tuple[list[str], list[str]]:
+    libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    installed = tuple(os.path.realpath(path) + os.sep for path in libraries)
+
+    def holds_packages(path: str) -> bool:
+        return (path + os.sep).startswith(installed) or path.endswith(("site-packages", "dist-packages"))
+
+    first, *others = (os.path.realpath(entry or ".") for entry in entries)
+    code = [path for path in others if path != _OWN_ROOT and os.path.isdir(path) and not holds_packages(path)]
+    packages = [path for path in map(os.path.realpath, sys.path) if holds_packages(path)]
+    return list(dict.fromkeys([first, *code])), list(dict.fromkeys(packages))
+
+
+def _distributions(package_path: Iterable[str]) -> Iterable[tuple[str, str, Path]]:
+    # Folder names give the versions in a millisecond; parsing each METADATA takes a hundred.
+    for directory in package_path:
+        for entry in sorted(os.listdir(directory)) if os.path.isdir(directory) else ():
+            stem, suffix = os.path.splitext(entry)
+            if suffix in (".dist-info", ".egg-info"):
+                name, _, version = stem.partition("-")
+                yield name.lower().replace("_", "-"), version.partition("-py")[0], Path(directory, entry)
+
+
+def installed_packages(package_path: Sequence[str]) -> dict[str, str]:
+    return {name: version for name, version, _ in _distributions(reversed(package_path))}
+
+
+def editable_projects(package_path: Sequence[str]) -> dict[str, list[str]]:
+    """The root of each project installed in editable mode, with the folders that its modules load from."""
+    from importlib.util import find_spec
+    from urllib.parse import unquote, urlparse
+
+    projects = {}
+    for name, _, info in _distributions(package_path):
+        try:
+            origin = json.loads((info / "direct_url.json").read_bytes())
+        except (OSError, ValueError):
+            continue
+        if name == "dask-oarnight" or not origin.get("dir_info", {}).get("editable"):
+            continue
+        root = os.path.realpath(unquote(urlparse(origin["url"]).path))
+        places = [os.path.realpath(entry) for entry in sys.path if entry]
+        # Some build tools install an import hook rather than an entry of sys.path.
+        listing = info / "top_level.txt"
+        for module in listing.read_text().split() if listing.exists() else [name.replace("-", "_")]:
+            if module.isidentifier() and module != "__main__" and (spec := find_spec(module)):
+                found = spec.submodule_search_locations or [spec.origin or ""]
+                places += [os.path.dirname(os.path.realpath(path)) for path in found]
+        projects[root] = [path for path in dict.fromkeys(places) if Path(path).is_relative_to(root)]
+        projects[root] = [path for path in projects[root] if path not in package_path]
+    return projects

@@ -1,0 +1,135 @@
+"""Which files of a project are code to freeze. The rest is data, and stays where it is."""
+
+import heapq
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+CODE = (".py", ".pyx", ".pxd", ".so", ".sh", ".R", ".jl")
+_CONFIG = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".env", ".json")
+_PROJECT_MARKS = (".git", "pyproject.toml", "setup.py")
+_CONFIG_FOLDER = re.compile(r"conf|cfg|param|setting", re.IGNORECASE)
+_OUTPUT_FOLDER = re.compile(
+    r"(^|/)(data|datasets?|results?|out|outputs?|logs?|runs|wandb)(/|$)", re.IGNORECASE
+)
+_NEVER = {"__pycache__", "node_modules", "site-packages"}
+_ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
+_IMPORT = re.compile(rb"^[ \t]*(?:from[ \t]+([\w.]+)|import[ \t]+([\w., \t]+))", re.MULTILINE)
+
+_LARGEST_CONFIG = 256 * 1024
+_LARGEST_CODE = 64 * 1024**2
+# More than this in one folder is a data set.
+_MOST_CONFIGS, _MOST_ENTRIES = 100, 2000
+# How far to look in folders that nothing seems to import: entries listed, and files copied.
+_SEARCH_BUDGET = 20_000
+_PROJECT_COPY_BUDGET, _LOOSE_COPY_BUDGET = 5000, 300
+
+
+@dataclass
+class Selection:
+    files: list[str] = field(default_factory=list)
+    # Folders whose code is all in ``files``.
+    directories: list[str] = field(default_factory=list)
+    unsearched: list[str] = field(default_factory=list)
+
+
+def project_root(directory: str) -> str | None:
+    home = Path(os.path.realpath(Path.home()))
+    for candidate in (Path(directory), *Path(directory).parents):
+        if home.is_relative_to(candidate):
+            break
+        if any(os.path.exists(candidate / mark) for mark in _PROJECT_MARKS):
+            return str(candidate)
+    return None
+
+
+def select(script: str, import_roots: Iterable[str], leave_out: str) -> Selection:
+    """Walk what can be imported in full, then the rest of each project while the budget lasts."""
+    roots = list(dict.fromkeys([os.path.dirname(script), *import_roots]))
+    projects = {project for root in roots if (project := project_root(root))}
+    selection, seen = Selection(), {os.path.realpath(leave_out)}
+    imported = _imported_names(script)
+    entries_left, copies_left = _SEARCH_BUDGET, _PROJECT_COPY_BUDGET if projects else _LOOSE_COPY_BUDGET
+    # Entries are (optional, depth, path, root): needed folders come first, then shallow ones.
+    pending = sorted((False, 0, root, root) for root in {*roots, *projects})
+    while pending:
+        optional, depth, directory, root = heapq.heappop(pending)
+        if directory in seen:
+            continue
+        seen.add(directory)
+        if optional and min(entries_left, copies_left) <= 0:
+            selection.unsearched.append(directory)
+            continue
+        entries = _list(directory, _MOST_ENTRIES + 1 if optional else None)
+        entries_left -= len(entries) * optional
+        is_environment = depth > 0 and any(entry.name in _ENVIRONMENT_MARKS for entry in entries)
+        if is_environment or (optional and len(entries) > _MOST_ENTRIES):
+            continue
+        chosen = _choose(entries, os.path.relpath(directory, root))
+        if optional and len(chosen) > copies_left:
+            selection.unsearched.append(directory)
+            continue
+        copies_left -= len(chosen) * optional
+        if chosen or depth == 0:
+            selection.files += chosen
+            selection.directories.append(directory)
+        subfolders = [e for e in entries if e.name[0] != "." and e.name not in _NEVER and _is_directory(e)]
+        if not optional and subfolders:
+            imported.update(*(_imported_names(path) for path in chosen[:200] if path.endswith(".py")))
+        for entry in subfolders:
+            needed = not optional and (entry.name in imported or os.path.exists(f"{entry.path}/__init__.py"))
+            # A link is followed only to a package, and never back into the folder that holds it.
+            if not entry.is_symlink() or (needed and not _loops(entry.path)):
+                heapq.heappush(pending, (not needed, depth + 1, entry.path, root))
+    if script not in selection.files:
+        selection.files.append(script)
+    return selection
+
+
+def _loops(link: str) -> bool:
+    target = os.path.realpath(link)
+    return any(Path(os.path.realpath(parent)).is_relative_to(target) for parent in Path(link).parents)
+
+
+def _list(directory: str, limit: int | None) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(directory) as entries:
+            return list(islice(entries, limit))
+    except OSError:
+        return []
+
+
+def _is_directory(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:
+        return False
+
+
+def _choose(entries: list[os.DirEntry[str]], relative: str) -> list[str]:
+    code = _files_up_to([entry for entry in entries if entry.name.endswith(CODE)], _LARGEST_CODE)
+    configs = [entry for entry in entries if entry.name.endswith(_CONFIG)]
+    if not code and relative != ".":
+        if _OUTPUT_FOLDER.search(relative) and not _CONFIG_FOLDER.search(relative.partition("/")[0]):
+            return []
+        if not _CONFIG_FOLDER.search(relative):
+            configs = [entry for entry in configs if not entry.name.endswith(".json")]
+    return code + (_files_up_to(configs, _LARGEST_CONFIG) if len(configs) <= _MOST_CONFIGS else [])
+
+
+def _files_up_to(entries: list[os.DirEntry[str]], size: int) -> list[str]:
+    return [
+        entry.path
+        for entry in entries
+        if os.access(entry.path, os.R_OK) and entry.is_file() and entry.stat().st_size <= size
+    ]
+
+
+def _imported_names(path: str) -> set[str]:
+    """Every word of the file's import statements. A folder with no ``__init__.py`` may be one of them."""
+    with open(path, "rb") as file:
+        statements = _IMPORT.findall(file.read(64 * 1024))
+    return {word.decode() for parts in statements for word in re.findall(rb"\w+", b" ".join(parts))}

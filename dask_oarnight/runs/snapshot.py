@@ -1,0 +1,141 @@
+"""The frozen copy of the user's code.
+
+The copy mirrors absolute paths, and the night fills its gaps with links to the live files. So a path
+built from ``__file__``, even one that climbs out of the project, still reaches the data.
+"""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from dask_oarnight import text
+from dask_oarnight.errors import DamagedRun
+from dask_oarnight.runs import files
+from dask_oarnight.runs.program import Program, editable_projects, installed_packages
+from dask_oarnight.runs.selection import CODE, project_root, select
+
+# Above the project, a folder with more entries than this (/home, say) is not mirrored.
+_MOST_LINKS_ABOVE = 2000
+
+
+def _signature(path: str) -> list[int] | None:
+    try:
+        stat = os.stat(path)
+    except OSError:
+        return None
+    return [stat.st_size, int(stat.st_mtime * 1000)]
+
+
+def _git_commit(directory: str) -> str | None:
+    root = project_root(directory)
+    command = ["git", "-C", root or "", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    if root:
+        with suppress(OSError, subprocess.SubprocessError):
+            return subprocess.run(
+                command, capture_output=True, text=True, check=True, timeout=5
+            ).stdout.strip()
+    return None
+
+
+def freeze(program: Program, target: Path, state_directory: Path, copy: bool) -> list[str]:
+    """Record the program in ``target``, with its code if ``copy``. Returns what the user should know."""
+    editable = [path for paths in editable_projects(program.package_path).values() for path in paths]
+    manifest: dict[str, Any] = {
+        "program": program.to_json(),
+        "import_roots": list(dict.fromkeys([*program.code_path, *editable])),
+        "packages": installed_packages(program.package_path),
+        "git": _git_commit(os.path.dirname(program.script)),
+        "directories": [],
+        "files": {},
+    }
+    target.mkdir(parents=True)
+    notes = []
+    if copy:
+        selection = select(program.script, manifest["import_roots"], leave_out=str(state_directory))
+        tree = str(target / "tree")
+        manifest["directories"] = selection.directories
+        for directory in selection.directories:
+            os.makedirs(tree + directory, exist_ok=True)
+        for path in selection.files:
+            _copy(path, tree + path)
+            manifest["files"][path] = _signature(tree + path)
+        if selection.unsearched:
+            notes.append(
+                f"Too large to search for code, so read as it is at night: {text.some_of(selection.unsearched, 3)}."
+            )
+    files.publish_json(target / "manifest.json", manifest)
+    return notes
+
+
+def _copy(source: str, target: str) -> None:
+    stat = os.stat(source)
+    shutil.copyfile(source, target)
+    os.chmod(target, stat.st_mode & 0o700 | 0o600)
+    os.utime(target, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+
+
+class Snapshot:
+    def __init__(self, directory: Path) -> None:
+        manifest = files.read_json(directory / "manifest.json")
+        if not manifest:
+            raise DamagedRun(f"Cannot read {directory}/manifest.json. Submit the script again.")
+        self.tree = str(directory / "tree")
+        self.program = Program.from_json(manifest["program"])
+        self.import_roots: list[str] = manifest["import_roots"]
+        self.packages: dict[str, str] = manifest["packages"]
+        self.git: str | None = manifest["git"]
+        self._directories = set(manifest["directories"])
+        self._files: dict[str, list[int]] = manifest["files"]
+
+    def frozen(self, path: str) -> str:
+        """The frozen twin of a file or folder, or the path itself if it has none."""
+        return self.tree + path if path in self._directories or path in self._files else path
+
+    def live_code(self) -> list[str]:
+        """The files that would be frozen today."""
+        return select(self.program.script, self.import_roots, leave_out=str(Path(self.tree).parents[4])).files
+
+    def link_data(self) -> None:
+        mirrored = {str(parent) for path in self._directories for parent in Path(path).parents}
+        roots = tuple(os.path.join(path, "") for path in self._directories)
+        for directory in mirrored | self._directories:
+            frozen = directory in self._directories
+            limit = None if frozen or directory.startswith(roots) else _MOST_LINKS_ABOVE
+            with suppress(FileNotFoundError, PermissionError), os.scandir(directory) as entries:
+                present = {*os.listdir(self.tree + directory), "__pycache__"}
+                for entry in islice(entries, limit):
+                    # A module written since the booking must not change what an import finds.
+                    if entry.name not in present and not (frozen and entry.name.endswith(".py")):
+                        os.symlink(entry.path, self.tree + entry.path)
+
+    def written_files(self) -> Iterator[str]:
+        """Files in the frozen tree that we did not put there."""
+        pending = [self.tree] if self._files else []
+        while pending:
+            with suppress(OSError), os.scandir(pending.pop()) as entries:
+                for entry in entries:
+                    live = entry.path.removeprefix(self.tree)
+                    if entry.is_symlink():
+                        if os.readlink(entry.path) != live:
+                            yield entry.path
+                    elif entry.is_dir():
+                        pending += [entry.path] if entry.name != "__pycache__" else []
+                    elif self._files.get(live) != _signature(entry.path):
+                        yield entry.path
+
+    def changed_configs(self) -> list[str]:
+        return [
+            path
+            for path, signature in self._files.items()
+            if not path.endswith(CODE) and signature != _signature(path)
+        ]
+
+    def changed_packages(self) -> dict[str, str]:
+        """The packages that were upgraded or removed since the booking, with their version now."""
+        now = installed_packages(self.program.package_path)
+        return {name: now.get(name, "removed") for name, old in self.packages.items() if now.get(name) != old}

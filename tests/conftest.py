@@ -1,0 +1,52 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Importing dask-jobqueue writes a file in Dask's configuration folder, and the user's settings must not leak in.
+_CONFIG = tempfile.TemporaryDirectory()
+for name in [name for name in os.environ if name.startswith("DASK_")]:
+    del os.environ[name]
+os.environ["DASK_CONFIG"] = _CONFIG.name
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture
+def local(tmp_path):
+    """A user of the local back end."""
+    from support.site import local_site
+
+    from dask_oarnight.runs.history import LIVE
+
+    site = local_site(tmp_path)
+    yield site
+    if any(run.history().status in LIVE for run in site.runs()):
+        site.oarnight("cancel", "--all", code=None)
+
+
+@pytest.fixture(scope="session")
+def _oar_testbed():
+    from support.oar import OarTestbed, require_root
+
+    require_root()
+    with OarTestbed() as testbed:
+        yield testbed
+
+
+@pytest.fixture
+def testbed(_oar_testbed):
+    """Real OAR, with no job."""
+    _oar_testbed.reset()
+    return _oar_testbed
+
+
+@pytest.fixture
+def oar(testbed):
+    """Alice, on the frontend of real OAR."""
+    return testbed.site()

@@ -1,0 +1,345 @@
+"""A script books a night on real OAR, and launches itself."""
+
+import json
+import re
+import signal
+import subprocess
+from datetime import datetime, time, timedelta
+from zoneinfo import ZoneInfo
+
+import pytest
+from support.oar import ALPHA
+from support.site import until
+
+PARIS = ZoneInfo("Europe/Paris")
+
+
+def test_a_script_books_three_nodes_and_runs_as_it_was(oar, testbed):
+    oar.write("model.py", "def version():\n    return 'booked'\n")
+    oar.write(
+        "experiment.py",
+        """
+        import json, socket, time
+        from distributed import Client
+        from dask_oarnight import OARNightCluster
+        import gate, model
+
+        def work(_):
+            time.sleep(0.1)
+            return socket.gethostname(), model.version()
+
+        with OARNightCluster(reservation="+8s", nodes=3, walltime="10m") as cluster, Client(cluster) as client:
+            results = client.gather(client.map(work, range(100)))
+            print(json.dumps({"results": sorted(set(results)), "threads": sum(client.nthreads().values())}))
+        """,
+    )
+    receipt = oar.run("python", "-u", "experiment.py").stdout
+    oar.write("experiment.py", "raise SystemExit('the live script ran')")
+    oar.write("model.py", "this is not Python")
+    assert not testbed.processes(hosts=["frontend"])
+    (run,) = oar.runs()
+    job_id = run.history().current.job_id
+    for expected in (
+        f"Booked run {run.id}",
+        f"Job       {job_id}",
+        "Nodes     3",
+        f"oarnight cancel {run.id}",
+        "/logs",
+    ):
+        assert expected in receipt
+    assert re.search(r"Start +\w{3} \d{4}-\d\d-\d\d [\d:]+ CES?T", receipt)
+
+    status = oar.finish(run.id)
+    assert oar.printed(run.id) == {"results": [[host, "booked"] for host in ALPHA], "threads": 12}
+    assert (status["exit_code"], status["warnings"], status["attempts"][0]["nodes"]) == (0, [], ALPHA)
+    testbed.assert_idle()
+    assert testbed.sql("SELECT job_id FROM jobs WHERE job_name LIKE '%" + run.id + "%'") == [job_id]
+    assert testbed.job(job_id)["state"] == "Terminated"
+    assert not any("Traceback" in log.read_text() for log in run.logs(1).iterdir())
+    assert run.report.exists()
+
+
+@pytest.mark.parametrize("zone", ["UTC", "Asia/Tokyo"])
+def test_tonight_is_at_the_sites_seven_whatever_the_users_zone(oar, testbed, zone):
+    oar.write("script.py")
+    before = datetime.now(PARIS)
+    run = oar.json("submit", "--reservation", "tonight", "script.py", env={"TZ": zone})
+    job = testbed.job(run["attempts"][0]["job_id"])
+    day = (before - timedelta(hours=5)).date()
+    evening = datetime.combine(day, time(19), PARIS).timestamp()
+    if before.timestamp() < evening:
+        assert job["startTime"] == evening
+        assert (
+            job["startTime"] + job["walltime"]
+            == datetime.combine(day + timedelta(1), time(8, 55), PARIS).timestamp()
+        )
+    else:
+        assert before.timestamp() - 1 <= job["startTime"] <= datetime.now().timestamp() + 30
+    assert oar.json("cancel", run["id"])[0]["status"] == "CANCELLED"
+    assert not testbed.live_jobs()
+
+
+def test_the_repeated_hour_of_a_clock_change_is_booked_as_named(oar, testbed):
+    year = datetime.now().year + 1
+    sunday = next(day for day in range(25, 32) if datetime(year, 10, day).weekday() == 6)
+    moment = f"{year}-10-{sunday}T02:30:00+01:00"
+    run = oar.submit("", "--reservation", moment)
+    job = testbed.job(oar.status(run)["attempts"][0]["job_id"])
+    assert job["startTime"] == datetime.fromisoformat(moment).timestamp()
+    oar.oarnight("cancel", run)
+
+
+@pytest.mark.parametrize("user", ["alice", "carol"], ids=["bash", "tcsh"])
+def test_awkward_text_stays_text(testbed, user):
+    site = testbed.site(user, name='l\'été "$HOME" `id` !x')
+    arguments = ["two words", "it's", '"$HOME"', "é!x", "--json", "", "a\nb"]
+    name = 'l\'essai "$USER"/é; rm'
+    script = """
+        import json, os, sys
+        from distributed import Client
+        with Client() as client:
+            seen = sorted(set(client.run(lambda: os.environ["AWKWARD"]).values()))
+            print(json.dumps({"argv": sys.argv, "cwd": os.getcwd(), "seen": seen, "workers": len(client.nthreads())}))
+    """
+    flags = ["--name", name, "--nodes", 2, "--cores", 1]
+    run = site.submit(
+        script, *flags, name="mon $script é's.py", args=arguments, env={"AWKWARD": "a'b\"$c\n!é"}
+    )
+    assert site.finish(run)["name"] == name
+    expected = {
+        "argv": ["mon $script é's.py", *arguments],
+        "cwd": str(site.inside),
+        "seen": ["a'b\"$c\n!é"],
+        "workers": 2,
+    }
+    assert site.printed(run) == expected
+    assert site.folder(run).history().current.job["hook"]
+    until(lambda: not testbed.live_jobs())
+
+
+def test_an_oarcluster_script_needs_only_the_class_name_and_nodes(oar, testbed):
+    oar.write(
+        "old.py",
+        """
+        import json, os
+        from distributed import Client
+        from dask_oarnight import OARNightCluster
+
+        cluster = OARNightCluster(
+            queue="default", project="p1", cores=2, processes=2, memory="256GB", walltime="00:10:00",
+            job_name="my job", interface="eth0", local_directory="/tmp", log_directory="logs", death_timeout=90,
+            job_extra_directives=["-p cluster='beta'"], job_script_prologue=["# setup", "export LOADED=$(hostname)"],
+            worker_extra_args=["--resources", "licence=1"], nodes=2, reservation="now",
+        )
+        cluster.scale(jobs=10)
+        client = Client(cluster)
+        client.wait_for_workers(20)
+        workers = client.scheduler_info()["workers"].values()
+        print(json.dumps({
+            "names": sorted(worker["name"] for worker in workers),
+            "memory": max(worker["memory_limit"] for worker in workers),
+            "loaded": sorted({os.environ["LOADED"], *client.run(lambda: os.environ["LOADED"]).values()}),
+            "licensed": client.submit(abs, -1, resources={"licence": 1}).result(),
+        }))
+        """,
+    )
+    oar.run("python", "old.py")
+    (run,) = oar.runs()
+    status = oar.finish(run.id)
+    hosts = ["beta-1.oar.test", "beta-2.oar.test"]
+    names = [f"{host}-{index}" for host in hosts for index in (0, 1)]
+    assert oar.printed(run.id) == {"names": names, "memory": 2**30, "loaded": hosts, "licensed": 1}
+    warnings = " ".join(status["warnings"])
+    assert "more than a node has" in warnings
+    assert "more than was granted" in warnings
+    job = testbed.job(status["attempts"][0]["job_id"])
+    assert (job["project"], len(job["assigned_resources"])) == ("p1", 4)
+    assert (oar.directory / "logs" / f"oarnight-{run.id}").is_symlink()
+    testbed.assert_idle()
+
+
+def test_mixed_nodes_get_workers_that_fit_and_scratch_on_their_own_disk(oar, testbed):
+    script = """
+        import json, os
+        from distributed import Client
+        from dask_oarnight import current_run
+
+        def describe(dask_worker):
+            home = os.stat(os.getcwd()).st_dev
+            local = home not in {os.stat(p).st_dev for p in (dask_worker.local_directory, current_run().scratch_directory)}
+            return dask_worker.name, dask_worker.memory_manager.memory_limit >> 20, local
+
+        with Client() as client:
+            print(json.dumps(sorted(client.run(describe).values())))
+    """
+    run = oar.submit(script, "--nodes", "alpha:1,gamma:1")
+    oar.finish(run)
+    control = [[f"alpha-1.oar.test-{index}", 768, True] for index in range(4)]
+    assert oar.printed(run) == [*control, *([f"gamma-1.oar.test-{index}", 1024, True] for index in range(2))]
+    testbed.assert_idle()
+
+
+def test_a_run_completes_when_nodes_cannot_reach_the_frontends_ssh(oar, testbed):
+    testbed.is_spoilt = True
+    testbed.root("frontend", "sh", "-c", "kill $(cat /run/login.pid)")
+    run = oar.submit(
+        "from distributed import Client\nprint([Client().submit(abs, -2).result()])", "--cores", 1
+    )
+    oar.finish(run)
+    assert oar.printed(run) == [2]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--queue", "nope"], "The queue nope does not exist"),
+        (["--job-types", "weekend"], "unknown job type: weekend"),
+        (["--properties", "nope='x'"], "nope"),
+        (["--nodes", "7"], "not enough resources"),
+        (["--cluster", "alpah"], "Did you mean 'alpha'"),
+    ],
+)
+def test_a_refusal_leaves_nothing(oar, testbed, flags, words):
+    oar.write("script.py")
+    result = oar.oarnight("submit", *flags, "script.py", code=1)
+    assert words in result.stderr
+    assert "Traceback" not in result.stderr
+    assert not oar.runs()
+    assert not testbed.live_jobs()
+
+
+def test_a_refused_reservation_has_a_job_id_but_is_no_booking(oar, testbed):
+    date = f"{datetime.now().year + 1}-06-01 12:00:00"
+    testbed.as_user("bob", "oarsub", "-r", date, "-l", "nodes=6,walltime=1")
+    oar.stand_in("oarstat", 'case "$*" in *gantt*) exit 1;; esac; exec /usr/bin/oarstat "$@"')
+    oar.write("script.py")
+    result = oar.oarnight("submit", "-v", "--reservation", date, "script.py", code=1)
+    assert "OAR_JOB_ID=" in result.stderr
+    assert f"KO (This reservation could run at {date[:11]}13:01:01)" in result.stderr.splitlines()[-1]
+    assert not oar.runs()
+
+
+def test_a_submitter_killed_halfway_leaves_a_job_that_status_finds_and_cancel_removes(oar, testbed):
+    oar.stand_in("oarsub", '/usr/bin/oarsub "$@" >/dev/null; kill -KILL $PPID')
+    oar.write("script.py")
+    oar.oarnight("submit", "--reservation", "+5h", "script.py", code=None)
+    (job_id,) = testbed.live_jobs()
+    (run,) = oar.runs()
+    assert run.history().current.job_id is None
+    status = oar.status("last")
+    assert (status["status"], status["attempts"][0]["job_id"]) == ("BOOKED", job_id)
+    oar.oarnight("cancel", "last")
+    assert not testbed.live_jobs()
+
+
+def test_ctrl_c_during_the_submission_leaves_nothing_booked(oar, testbed):
+    oar.stand_in("oarsub", f'/usr/bin/oarsub "$@" >/dev/null; kill -{signal.SIGINT:d} $PPID')
+    oar.write("script.py", "from dask_oarnight import OARNightCluster\nOARNightCluster(reservation='+5h')")
+    assert "KeyboardInterrupt" in oar.run("python", "script.py", code=None).stderr
+    until(lambda: not testbed.live_jobs(), 30)
+    assert oar.status("last")["status"] == "CANCELLED"
+
+
+def test_status_learns_from_oar_that_a_waiting_job_was_deleted(oar, testbed):
+    # With a mail there is no hook, so that only status can find out.
+    run = oar.submit("", "--reservation", "+5h", "--notify", "mail:alice@oar.test")
+    (job_id,) = testbed.live_jobs()
+    assert testbed.sql(f"SELECT notify FROM jobs WHERE job_id = {job_id}") == ["mail:alice@oar.test"]
+    oar.run("oardel", job_id)
+    until(lambda: not testbed.live_jobs())
+    status = oar.status(run)
+    assert (status["status"], status["reason"]) == (
+        "CANCELLED",
+        f"Job {job_id} was deleted with oardel by alice.",
+    )
+
+
+def test_a_failing_prologue_is_told_in_its_own_words(oar, testbed):
+    run = oar.submit("", "--job-script-prologue", "echo 'no such module: cuda' >&2; exit 3")
+    assert "no such module: cuda" in oar.finish(run, "FAILED")["reason"]
+
+
+def test_another_user_of_the_control_node_gets_nothing(oar, testbed):
+    script = """
+        import json
+        from distributed import Client
+        from dask_oarnight import OARNightCluster
+        import gate
+
+        with OARNightCluster() as cluster, Client(cluster) as client:
+            failed = client.submit(int, "hunter2-in-an-error")
+            failed.exception()
+            gate.mark("up", json.dumps([cluster.scheduler_address, cluster.dashboard_link]))
+            gate.wait_for("go")
+    """
+    run = oar.submit(script, "--cores", 2, args=["hunter2-in-argv"], env={"TOKEN": "hunter2-in-env"})
+    address, link = json.loads(oar.await_file("up"))
+    folder = oar.status(run)["directory"]
+    snoop = testbed.site("bob")
+    snoop.write(
+        "snoop.py",
+        f"""
+        import glob, json, os, psutil, urllib.error, urllib.request
+        from distributed import Client, Security
+
+        def get(url):
+            try:
+                return urllib.request.urlopen(url, timeout=5).status
+            except urllib.error.HTTPError as error:
+                return error.code
+            except Exception:
+                return None
+
+        def connects(address, **options):
+            try:
+                Client(address, timeout=2, **options).close()
+            except Exception:
+                return False
+            return True
+
+        def read(path):
+            try:
+                return open(path, errors="replace").read()
+            except OSError:
+                return ""
+
+        listening = [c.laddr for c in psutil.net_connections() if c.status == "LISTEN" and c.laddr.port != 6667]
+        pages = ["/status", "/info/main/workers.html", "/info/main/logs.html", "/json/identity.json", "/sitemap.json"]
+        print(json.dumps({{
+            "ports": len(listening),
+            "http": sorted({{get(f"http://{{ip}}:{{port}}{{page}}") for ip, port in listening for page in pages}} - {{None}}),
+            "wrong token": get("{link.partition("=")[0]}=guess"),
+            "clients": [connects("{address}", security=Security.temporary()), connects("{address.replace("tls", "tcp")}")],
+            "folders": [os.access(path, os.R_OK) for path in ["{folder}", *glob.glob("/tmp/oarnight-*")]],
+            "leaks": [path for path in glob.glob("/proc/[0-9]*/[ce][mn][dv]*") if "hunter2" in read(path)],
+        }}))
+        """,
+    )
+    seen = json.loads(
+        testbed.as_user(
+            "bob", *snoop.command("python", "snoop.py")[len(snoop.prefix) :], host="alpha-1"
+        ).stdout
+    )
+    assert seen.pop("ports") >= 6
+    assert seen == {
+        "http": [403],
+        "wrong token": 403,
+        "clients": [False, False],
+        "folders": [False] * 3,
+        "leaks": [],
+    }
+    assert "hunter2" not in testbed.as_user("bob", "oarstat", "-f").stdout
+
+    # The owner, from the frontend, gets both the dashboard and a client.
+    tunnel = subprocess.Popen(oar.command("oarnight", "dashboard", run), stdout=subprocess.PIPE, text=True)
+    visit = f"""
+import urllib.request as web
+from dask_oarnight import Run
+print(b"bokeh" in web.build_opener(web.HTTPCookieProcessor).open({tunnel.stdout.readline().strip()!r}).read())
+print(Run.get("last").connect().submit(abs, -3).result())
+"""
+    assert oar.run("python", "-c", visit).stdout.split() == ["True", "3"]
+    oar.write("go")
+    oar.finish(run)
+    assert "The job is ending" in tunnel.communicate(timeout=60)[0]
+    testbed.assert_idle()

@@ -1,0 +1,104 @@
+"""Drives ci/oar-testbed: real OAR, with each host in namespaces of its own."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+from support.site import ROOT, Site, until
+
+ALPHA = [f"alpha-{number}.oar.test" for number in (1, 2, 3)]
+_USER_IDS = {"alice": 27701, "bob": 27702, "carol": 27703}
+
+
+class OarTestbed:
+    def __init__(self, nodes=None):
+        name = f"oar{uuid.uuid4().hex[:6]}"
+        self.directory = Path("/var/tmp") / name
+        settings = {"NAME": name, "SHARE": f"{ROOT} {sys.prefix}", "NODES": " ".join(nodes or ())}
+        self._settings = [f"OAR_TESTBED_{key}={value}" for key, value in settings.items()]
+        self.hosts = nodes or ["alpha-1", "alpha-2", "alpha-3", "beta-1", "beta-2", "gamma-1"]
+        self.is_spoilt = False
+
+    def command(self, *words, user="alice"):
+        return [
+            "env",
+            *self._settings,
+            f"OAR_TESTBED_USER={user}",
+            str(ROOT / "ci/oar-testbed"),
+            *map(str, words),
+        ]
+
+    def _call(self, *words, check=True, user="alice"):
+        result = subprocess.run(
+            self.command(*words, user=user), capture_output=True, text=True, stdin=subprocess.DEVNULL
+        )
+        assert not (check and result.returncode), f"{words}: {result.stdout}{result.stderr}"
+        return result
+
+    def __enter__(self):
+        self._call("up")
+        return self
+
+    def __exit__(self, *_):
+        self._call("down")
+        shutil.rmtree(self.directory)
+
+    def root(self, host, *words, check=True):
+        return self._call("root", host.partition(".")[0], *words, check=check).stdout
+
+    def as_user(self, user, *words, host=None, check=True):
+        if host:
+            return self._call(
+                "root", host.partition(".")[0], "runuser", "-u", user, "--", *words, check=check
+            )
+        return self._call("run", *words, user=user, check=check)
+
+    def sql(self, query):
+        return self.root(
+            "frontend", "runuser", "-u", "postgres", "--", "psql", "-Atq", "oar", "-c", query
+        ).splitlines()
+
+    def job(self, job_id):
+        return json.loads(self.as_user("alice", "oarstat", "-fJ", "-j", job_id).stdout)[str(job_id)]
+
+    def live_jobs(self):
+        return self.sql("SELECT job_id FROM jobs WHERE state NOT IN ('Terminated', 'Error')")
+
+    def processes(self, user="alice", hosts=None):
+        """The user's processes, as (host, pid, command line)."""
+        return [
+            (host, *line.split(maxsplit=1))
+            for host in hosts or ["frontend", *self.hosts]
+            for line in self.root(host, "pgrep", "-a", "-U", _USER_IDS[user], check=False).splitlines()
+        ]
+
+    def kill(self, host, pattern):
+        """SIGKILL those of alice's processes on that host whose command line holds the pattern."""
+        pids = [pid for _, pid, line in self.processes(hosts=[host]) if pattern in line]
+        assert pids, f"nothing matches {pattern!r} on {host}"
+        self.root(host, "kill", "-KILL", *pids, check=False)
+
+    def assert_idle(self):
+        until(lambda: not self.live_jobs(), 90, self.live_jobs)
+        until(lambda: not self.processes(), 60, self.processes)
+
+    def site(self, user="alice", name=None):
+        name = name or f"p{uuid.uuid4().hex[:6]}"
+        flags = ["--reservation", "now", "--walltime", "10m"]
+        home = self.directory / "home" / user
+        return Site(home / name, Path("/home", user, name), self.command("run", user=user), flags=flags)
+
+    def reset(self):
+        """Ready for the next test. One that broke the cluster says so, and a new one is started."""
+        if self.is_spoilt or self.live_jobs() or self.sql("SELECT 1 FROM resources WHERE state != 'Alive'"):
+            self._call("down")
+            self._call("up")
+            self.is_spoilt = False
+
+
+def require_root():
+    assert os.geteuid() == 0, "The OAR testbed needs root. See docs/contributing.md."

@@ -1,0 +1,168 @@
+"""A user at a keyboard, on this machine or on a testbed's frontend."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+from dask_oarnight.runs.folder import RunFolder, scan
+from dask_oarnight.runs.history import LIVE
+
+BIN = Path(sys.executable).parent
+ROOT = Path(__file__).parents[2]
+
+# Lets a script wait on a condition that the test controls, from any node.
+GATE = """
+import os, pathlib, time
+
+def mark(name, content=""):
+    pathlib.Path(f".{name}.{os.getpid()}").write_text(str(content))
+    os.rename(f".{name}.{os.getpid()}", name)
+
+def wait_for(name):
+    while not os.path.exists(name):
+        time.sleep(0.05)
+
+def node():
+    from distributed import get_worker
+    return get_worker().name.rpartition("-")[0]
+
+def tally(name, line):
+    with open(name, "a") as file:
+        file.write(f"{line}\\n")
+"""
+
+
+def until(condition, timeout=150, what=None):
+    """The condition's first true value."""
+    give_up = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < give_up, f"Timed out waiting for {what() if what else condition}"
+        time.sleep(0.1)
+    return value
+
+
+class Site:
+    """``directory`` is the user's project as the test sees it; ``inside`` is the same as the user sees it."""
+
+    def __init__(self, directory, inside=None, prefix=(), environment=None, flags=()):
+        self.directory, self.inside = directory, inside or directory
+        self.prefix, self.flags = list(prefix), list(flags)
+        self.state = directory.with_name(directory.name + "-state") / "oarnight"
+        self.environment = {
+            "PATH": f"{BIN}:/usr/local/bin:/usr/bin:/bin",
+            "LANG": "C.UTF-8",
+            "XDG_STATE_HOME": f"{self.inside}-state",
+            "DASK_CONFIG": f"{self.inside}-config",
+            **(environment or {}),
+        }
+        directory.mkdir(parents=True)
+        self._adopt(directory)
+        self.write("gate.py", GATE)
+
+    def _adopt(self, path):
+        owner = self.directory.parent.stat()
+        os.chown(path, owner.st_uid, owner.st_gid)
+
+    def write(self, name, content="", executable=False):
+        path = self.directory / name
+        for folder in reversed(path.parents):
+            if not folder.exists():
+                folder.mkdir()
+                self._adopt(folder)
+        path.write_text(textwrap.dedent(content).lstrip("\n"))
+        path.chmod(0o755 if executable else 0o644)
+        self._adopt(path)
+        return self.inside / name
+
+    def configure(self, yaml):
+        self.write(f"../{self.directory.name}-config/oarnight.yaml", yaml)
+
+    def stand_in(self, name, script):
+        """Put a command first on the user's PATH."""
+        self.write(f"bin/{name}", "#!/bin/sh\n" + textwrap.dedent(script), executable=True)
+        self.environment["PATH"] = f"{self.inside}/bin:{self.environment['PATH']}"
+
+    def command(self, *words, env=None):
+        variables = [f"{name}={value}" for name, value in (self.environment | (env or {})).items()]
+        in_project = ["sh", "-c", 'cd "$0" && exec "$@"', str(self.inside)]
+        return [*self.prefix, "env", *variables, *in_project, *map(str, words)]
+
+    def run(self, *words, env=None, code=0, input=""):
+        """``code`` is the status to expect; None accepts any."""
+        result = subprocess.run(self.command(*words, env=env), capture_output=True, text=True, input=input)
+        assert code in (None, result.returncode), (
+            f"exit {result.returncode}\n{result.stdout}{result.stderr}{self.account()}"
+        )
+        return result
+
+    def oarnight(self, *words, **options):
+        return self.run("oarnight", *words, **options)
+
+    def json(self, command, *words, **options):
+        return json.loads(self.oarnight(command, "--json", *words, **options).stdout)
+
+    def submit(self, source, *flags, name="script.py", args=(), **options):
+        """Book a script, with the site's usual flags, and return the run's id."""
+        self.write(name, source)
+        return self.json("submit", *self.flags, *flags, name, *args, **options)["id"]
+
+    def status(self, run):
+        (found,) = self.json("status", run)
+        return found
+
+    def runs(self):
+        return list(scan(self.state))
+
+    def folder(self, run):
+        return RunFolder(self.state / "runs" / run)
+
+    def finish(self, run, expect="COMPLETED", timeout=240):
+        """Wait for the run's end without any command that could help it along."""
+        until(lambda: self.folder(run).history().status not in LIVE, timeout, self.account)
+        found = self.status(run)
+        assert found["status"] == expect, f"{found}{self.account()}"
+        return found
+
+    def log(self, run, name="script", attempt=1):
+        path = self.folder(run).logs(attempt) / f"{name}.log"
+        return path.read_text() if path.exists() else ""
+
+    def printed(self, run, attempt=1):
+        """The JSON that the script printed last."""
+        lines = [line for line in self.log(run, attempt=attempt).splitlines() if line[:1] in ("{", "[")]
+        return json.loads(lines[-1])
+
+    def await_file(self, name):
+        until((self.directory / name).exists, what=self.account)
+        return (self.directory / name).read_text()
+
+    def lines(self, name):
+        path = self.directory / name
+        return path.read_text().splitlines() if path.exists() else []
+
+    def account(self):
+        """The ends of all journals and logs, for a failed test's message."""
+        paths = [
+            *self.state.glob("runs/*/events/*"),
+            *sorted(self.state.glob("runs/*/attempts/*/logs/*.log")),
+        ]
+        return "".join(
+            f"\n--- {path.relative_to(self.state)}\n{path.read_text(errors='replace').strip()[-900:]}"
+            for path in paths[:24]
+        )
+
+
+def local_site(tmp_path):
+    (tmp_path / "home").mkdir()
+    environment = {"HOME": tmp_path / "home", "MPLCONFIGDIR": tmp_path.parent / "matplotlib"}
+    clean = [
+        "env",
+        "-i",
+        *(f"{name}={value}" for name, value in os.environ.items() if name.startswith("COVERAGE_")),
+    ]
+    flags = ["--backend", "local", "--reservation", "now", "--walltime", "10m"]
+    return Site(tmp_path / "project", prefix=clean, environment=environment, flags=flags)
