@@ -45,10 +45,10 @@ def dask_config() -> Any:
 
 
 def state_directory(given: str | None = None) -> Path:
-    chosen = given or dask_config().get(f"jobqueue.{SECTION}.state-directory", None)
-    if chosen:
-        return Path(os.path.abspath(os.path.expanduser(os.path.expandvars(str(chosen)))))
-    return default_state_directory()
+    chosen = given or os.path.expandvars(
+        str(dask_config().get(f"jobqueue.{SECTION}.state-directory", "") or "")
+    )
+    return Path(os.path.abspath(os.path.expanduser(chosen))) if chosen else default_state_directory()
 
 
 def default_state_directory() -> Path:
@@ -88,7 +88,7 @@ def resolve(keywords: Mapping[str, Any], stock_section: str = "oar") -> Resolved
     )
     if besteffort and request.booking in ("auto", "besteffort"):
         request = replace(request, booking="besteffort", reservation=values.get("reservation", "now"))
-    request = replace(request, state_directory=str(state_directory(request.state_directory)))
+    request = replace(request, state_directory=str(state_directory(explicit.get("state_directory"))))
     return Resolved(request, frozenset(values), tuple(inherited))
 
 

@@ -106,6 +106,8 @@ class Backend(ABC):
     title: str
     # Whether the nodes are hosts of their own, rather than parts of this machine.
     real_nodes = True
+    # Whether it takes advance reservations from users.
+    reserves = True
     # How many seconds too early the warning of the job's end may come.
     warning_earliness = 5
 

@@ -131,7 +131,10 @@ class Scout:
                 "or policy='none' if your group has priority p1."
             )
         if booking == "auto":
-            return "batch" if queue in policy.batch_queues or policy.max_reservations == 0 else "reserve"
+            allowed = (
+                self.backend.reserves and queue not in policy.batch_queues and policy.max_reservations != 0
+            )
+            return "reserve" if allowed else "batch"
         return booking
 
     def _held(self, window: Window, when: When, span: Span, now: int) -> Window:

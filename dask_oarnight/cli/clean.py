@@ -48,9 +48,8 @@ def clean(state: Path, chosen: list[RunFolder], older_than: str, yes: bool, dry_
     for run in old:
         kept = removal.users_files(run.folder)
         keeping = f", keeping {text.count(len(kept), 'file')} that the script wrote" if kept else ""
-        say(
-            f"{run.folder.id} {run.folder.record['name']} {run.status}: {format_bytes(removal.size(run.folder, kept))}{keeping}"
-        )
+        size = format_bytes(removal.size(run.folder, kept))
+        say(f"{run.folder.id} {run.folder.record['name']} {run.status}: {size}{keeping}")
     if not old:
         say("Nothing to remove.")
     elif not dry_run:

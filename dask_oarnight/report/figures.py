@@ -69,7 +69,7 @@ def collect(state: RunState) -> list[Figures]:
 def advice(state: RunState, attempts: list[Figures]) -> Iterator[str]:
     run_id = state.folder.id
     if state.status is Status.FAILED:
-        yield f"After a fix, 'oarnight resume --update-code {run_id}' runs today's code; --keep-results keeps what was saved."
+        yield f"After a fix, run 'oarnight resume --update-code {run_id}'. --keep-results keeps what was saved."
     elif state.status in CUT_SHORT:
         yield f"'oarnight resume {run_id}' books another attempt. max_attempts has that done for you."
     if not attempts:

@@ -55,7 +55,7 @@ def test_a_script_books_three_nodes_and_runs_as_it_was(oar, testbed):
     testbed.assert_idle()
     assert testbed.sql("SELECT job_id FROM jobs WHERE job_name LIKE '%" + run.id + "%'") == [job_id]
     assert testbed.job(job_id)["state"] == "Terminated"
-    assert not any("Traceback" in log.read_text() for log in run.logs(1).iterdir())
+    assert not (found := oar.tracebacks(run.id)), found
     assert run.report.exists()
 
 
@@ -304,10 +304,11 @@ def test_another_user_of_the_control_node_gets_nothing(oar, testbed):
                 return ""
 
         listening = [c.laddr for c in psutil.net_connections() if c.status == "LISTEN" and c.laddr.port != 6667]
+        urls = [f"http://{{ip}}:{{port}}" for ip, port in listening]
         pages = ["/status", "/info/main/workers.html", "/info/main/logs.html", "/json/identity.json", "/sitemap.json"]
         print(json.dumps({{
             "ports": len(listening),
-            "http": sorted({{get(f"http://{{ip}}:{{port}}{{page}}") for ip, port in listening for page in pages}} - {{None}}),
+            "http": sorted({{get(url + page) for url in urls for page in pages}} - {{None}}),
             "wrong token": get("{link.partition("=")[0]}=guess"),
             "clients": [connects("{address}", security=Security.temporary()), connects("{address.replace("tls", "tcp")}")],
             "folders": [os.access(path, os.R_OK) for path in ["{folder}", *glob.glob("/tmp/oarnight-*")]],

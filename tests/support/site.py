@@ -136,6 +136,12 @@ class Site:
         lines = [line for line in self.log(run, attempt=attempt).splitlines() if line[:1] in ("{", "[")]
         return json.loads(lines[-1])
 
+    def tracebacks(self, run):
+        logs = (path.read_text() for path in self.folder(run).path.glob("attempts/*/logs/*"))
+        return "\n".join(
+            log[max(log.index("Traceback") - 200, 0) :][:3000] for log in logs if "Traceback" in log
+        )
+
     def await_file(self, name):
         until((self.directory / name).exists, what=self.account)
         return (self.directory / name).read_text()
