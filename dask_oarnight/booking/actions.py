@@ -62,7 +62,11 @@ def _remove(backend: Backend, job_id: str, gently: bool) -> None:
 
 
 def resume(
-    folder: RunFolder, update_code: bool = False, keep_results: bool = False, reservation: str | None = None
+    folder: RunFolder,
+    update_code: bool = False,
+    keep_results: bool = False,
+    reservation: str | None = None,
+    failed: bool = False,
 ) -> tuple[RunState, list[str]]:
     """Book one more attempt. Returns the run's new state and what the user should know."""
     with folder.claim():
@@ -86,7 +90,12 @@ def resume(
                 fate = "kept" if keep_results else "set aside (--keep-results keeps them)"
                 notes.append(f"Today's code is frozen. Results saved so far are {fate}.")
             journal.record(
-                "resumed", number, code=version, keep_results=keep_results, reservation=reservation
+                "resumed",
+                number,
+                code=version,
+                keep_results=keep_results,
+                reservation=reservation,
+                failed=failed or history.failures_count_from == number > 1,
             )
             booker.book_now()
         except (Refused, BadInput):
@@ -94,7 +103,7 @@ def resume(
             if update_code:
                 shutil.rmtree(folder.code(version), ignore_errors=True)
             raise
-    if not update_code and history.current.status is Status.FAILED:
+    if not update_code and history.current.status is Status.FAILED and folder.request.snapshot:
         notes.append(
             f"This runs the code frozen on {text.moment(folder.record['created'], folder.zone)} or at the last "
             "--update-code. After a bug fix, cancel and pass --update-code."

@@ -24,6 +24,10 @@ def command_for(folder: RunFolder, *words: str) -> str:
     return text.shell_line(["oarnight", *words])
 
 
+def what_starts_again(folder: RunFolder) -> str:
+    return f"Work that is not {'finished' if 'campaign' in folder.record else 'checkpointed'} starts again."
+
+
 def receipt(state: RunState, notes: Iterable[str] = ()) -> str:
     folder, attempt = state.folder, state.history.current
     job, zone, request = attempt.job, folder.zone, folder.request
@@ -50,9 +54,7 @@ def receipt(state: RunState, notes: Iterable[str] = ()) -> str:
                 f"'{command_for(folder, 'deploy')}' by hand or from cron before its window."
             )
     if request.max_attempts > attempt.number:
-        rows.append(
-            ("Attempts", f"up to {request.max_attempts}. Work that is not checkpointed starts again.")
-        )
+        rows.append(("Attempts", f"up to {request.max_attempts}. {what_starts_again(folder)}"))
         warnings += _continuation_warnings(state)
     rows += [
         ("Logs", str(folder.logs(attempt.number))),

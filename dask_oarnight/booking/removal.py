@@ -12,7 +12,7 @@ from dask_oarnight.runs.snapshot import Snapshot
 
 # What we put in a run's folder. Anything else there is the user's.
 _OURS = {
-    *("attempts", "claims", "code", "events", "results"),
+    *("attempts", "campaign", "claims", "code", "events", "results"),
     *("dashboard-token", "dask.json", "environment", "launch", "prologue"),
     *("report.html", "request.json", "run.json", "tls.pem"),
 }

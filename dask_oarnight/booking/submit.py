@@ -42,10 +42,16 @@ class Preview:
 class Application:
     """A request that has passed every check that needs no booking."""
 
-    def __init__(self, resolved: config.Resolved, program: Program, is_running: bool = False) -> None:
+    def __init__(
+        self,
+        resolved: config.Resolved,
+        program: Program,
+        is_running: bool = False,
+        campaign: creation.Campaign | None = None,
+    ) -> None:
         if "OARNIGHT_RUN" in os.environ:
             raise Refused("One script is one booking: a run cannot book another. Call book() from outside.")
-        self._program = program
+        self._program, self._campaign = program, campaign
         self._asked = int(time.time())
         self.notes = preflight.check_script(program, resolved, is_running)
         request = preflight.check_request(resolved.request)
@@ -95,7 +101,7 @@ class Application:
         policy = scout.policy.name if scout.request.policy == "auto" else scout.request.policy
         request = replace(scout.request, policy=policy)
         folder, notes = creation.create(
-            self._path, request, self._program, details, config.distributed_settings()
+            self._path, request, self._program, details, config.distributed_settings(), self._campaign
         )
         self.notes += notes
         try:

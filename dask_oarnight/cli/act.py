@@ -8,7 +8,7 @@ import click
 
 from dask_oarnight import text
 from dask_oarnight.booking import actions, backlog
-from dask_oarnight.booking.receipt import receipt
+from dask_oarnight.booking.receipt import receipt, what_starts_again
 from dask_oarnight.booking.reconcile import look, survey
 from dask_oarnight.cli.common import command, json_option, print_json, run_argument, runs_argument, say, warn
 from dask_oarnight.errors import BadInput, OARNightError
@@ -71,6 +71,7 @@ def cancel(
 @run_argument
 @click.option("--update-code", is_flag=True, help="Freeze today's code, after a bug fix.")
 @click.option("--keep-results", is_flag=True, help="Reuse saved results although code or packages changed.")
+@click.option("--failed", is_flag=True, help="In a sweep or a Sacred queue, also retry what failed.")
 @click.option("--reservation", help="When. Default: the next window like the first one.")
 @json_option
 def resume(
@@ -78,6 +79,7 @@ def resume(
     folder: RunFolder,
     update_code: bool,
     keep_results: bool,
+    failed: bool,
     reservation: str | None,
     as_json: bool,
 ) -> None:
@@ -88,8 +90,14 @@ def resume(
       oarnight resume last
       oarnight resume --update-code --keep-results experiment
     """
-    run, notes = actions.resume(folder, update_code, keep_results, reservation)
-    click.echo(receipt(run, [*notes, "Work that is not checkpointed starts again."]), err=as_json)
+    if folder.record.get("campaign") == "sweep" and not failed:
+        from dask_oarnight.campaigns.ledger import check_something_is_left
+
+        check_something_is_left(look(folder))
+    elif failed and "campaign" not in folder.record:
+        raise BadInput(f"Run {folder.id} is a script, not a sweep or a Sacred queue. Leave --failed out.")
+    run, notes = actions.resume(folder, update_code, keep_results, reservation, failed)
+    click.echo(receipt(run, [*notes, what_starts_again(folder)]), err=as_json)
     if as_json:
         print_json(run.to_json())
 

@@ -136,6 +136,10 @@ def story(state: RunState, width: int) -> Iterator[str]:
     asked = text.moment(record["created"], folder.zone)
     yield wrap(f"Experiment {record['experiment']}, submitted {asked} at {record['site']}", width, "  ")
     yield f"  {text.printable(str(folder))}"
+    if record.get("campaign") == "sweep":
+        from dask_oarnight.campaigns.ledger import Ledger
+
+        yield from (wrap(line, width, "  ") for line in Ledger(folder, history).story())
     for attempt in history.jobs:
         yield ""
         yield from _attempt_story(state, attempt, width)

@@ -35,6 +35,14 @@ def _clusters(state: RunState) -> str:
     )
 
 
+def _with_commands(state: RunState) -> dict[str, Any]:
+    if state.folder.record.get("campaign") != "sweep":
+        return state.to_json()
+    from dask_oarnight.campaigns.ledger import Ledger
+
+    return state.to_json() | {"commands": Ledger(state.folder, state.history).to_json()}
+
+
 def _view_options(function: Function) -> Function:
     statuses = click.Choice([status.value for status in Status], case_sensitive=False)
     for option in (
@@ -121,7 +129,7 @@ def status(as_json: bool, **options: Any) -> None:
     problems: list[str] = []
     states = view.select(problems)
     if as_json:
-        print_json([state.to_json() for state in states])
+        print_json([_with_commands(state) for state in states])
     else:
         click.echo("\n".join(view.lines(states, stories=bool(view.chosen) and not view.group_by)).rstrip())
     warn(problems)

@@ -51,7 +51,8 @@ class Crew:
         cores, granted = plan.nodes[node]
         share = min(cores / (psutil.cpu_count(logical=False) or cores), 1)
         memory = min(granted or int(psutil.virtual_memory().total * share), MEMORY_LIMIT)
-        sizes, notes = divide(self._request, cores, memory, gpus, is_control=node == plan.control_node)
+        is_control = node == plan.control_node
+        sizes, notes = divide(self._request, cores, memory, gpus, is_control, folder.record.get("task_size"))
         self._sizes = {worker_name(node, index): size for index, size in enumerate(sizes)}
         self._wanted: set[str] = set()
         self._keepers: dict[str, asyncio.Task[None]] = {}

@@ -20,9 +20,17 @@ class WorkerSize:
 
 
 def divide(
-    request: Request, cores: int, memory: int, gpus: Sequence[str], is_control: bool
+    request: Request,
+    cores: int,
+    memory: int,
+    gpus: Sequence[str],
+    is_control: bool,
+    task_size: Sequence[int] | None = None,
 ) -> tuple[list[WorkerSize], list[str]]:
-    """The node's workers, and where they fall short of the request."""
+    """The node's workers, and where they fall short of the request.
+
+    With ``task_size``, each task is a process with that many cores and GPUs, and a thread only waits for it.
+    """
     notes = []
     if request.cores and request.cores > cores and not gpus:
         notes.append(f"cores={request.cores} is more than a node was granted: its workers use {cores}.")
@@ -32,11 +40,18 @@ def divide(
         )
     reserve = min(int(memory * _CONTROL_SHARE), _LARGEST_CONTROL_RESERVE) if is_control else 0
     memory = min(request.memory or memory, memory - reserve)
+    task_cores, task_gpus = task_size or (1, 1)
+    cores = cores if gpus else min(request.cores or cores, cores)
+    if task_cores > cores:
+        notes.append(f"A node has {cores} cores, not the {task_cores} of one command: it runs one at a time.")
+    slots = max(cores // task_cores, 1)
     if gpus:
-        return [WorkerSize(1, memory // len(gpus), gpu) for gpu in gpus], notes
-    cores = min(request.cores or cores, cores)
-    processes = request.processes or nprocesses_nthreads(cores)[0]
+        shares = [",".join(gpus[i : i + task_gpus]) for i in range(0, len(gpus) - task_gpus + 1, task_gpus)]
+        shares = shares[:slots] if task_cores > 1 else shares
+        return [WorkerSize(1, memory // len(shares), share) for share in shares], notes
+    processes = request.processes or (1 if task_size else nprocesses_nthreads(cores)[0])
+    processes = min(processes, slots) if task_cores > 1 else processes
     if processes > cores:
         notes.append(f"processes={processes} is more than a node's {cores} cores: they share them.")
-    base, spare = divmod(max(cores, processes), processes)
+    base, spare = divmod(max(slots, processes), processes)
     return [WorkerSize(base + (index < spare), memory // processes) for index in range(processes)], notes

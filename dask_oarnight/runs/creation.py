@@ -3,6 +3,8 @@
 import os
 import shutil
 import time
+from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any
@@ -15,12 +17,28 @@ from dask_oarnight.runs.folder import FORMAT, RunFolder
 from dask_oarnight.runs.program import Program
 
 
+@dataclass(frozen=True)
+class Campaign:
+    """What a run needs when its script is one of ours, which works through a list or a queue."""
+
+    kind: str
+    # Cores and GPUs that each task takes.
+    task_size: tuple[int, int]
+    # Private files for the run's ``campaign`` folder, by name.
+    files: Mapping[str, str]
+
+
 def new_id() -> str:
     return os.urandom(4).hex()
 
 
 def create(
-    path: Path, request: Request, program: Program, details: dict[str, Any], dask_settings: dict[str, Any]
+    path: Path,
+    request: Request,
+    program: Program,
+    details: dict[str, Any],
+    dask_settings: dict[str, Any],
+    campaign: Campaign | None = None,
 ) -> tuple[RunFolder, list[str]]:
     """The new run, and what the user should know about it. It appears whole or not at all."""
     draft, state_directory = path.with_name(f".{path.name}"), path.parent.parent
@@ -46,6 +64,11 @@ def create(
         files.publish(draft / "dashboard-token", os.urandom(24).hex())
         files.publish_json(draft / "request.json", request.to_json())
         files.publish_json(draft / "dask.json", dask_settings)
+        if campaign:
+            record |= {"campaign": campaign.kind, "task_size": campaign.task_size}
+            (draft / "campaign").mkdir(mode=0o700)
+            for name, content in campaign.files.items():
+                files.publish(draft / "campaign" / name, content)
         files.publish_json(draft / "run.json", record)
         draft.rename(path)
     except OSError as error:

@@ -115,6 +115,10 @@ class RunFolder:
         return self.path / "checkpoint"
 
     @property
+    def campaign(self) -> Path:
+        return self.path / "campaign"
+
+    @property
     def report(self) -> Path:
         return self.path / "report.html"
 

@@ -145,5 +145,10 @@ class History:
         resumes = (a.events["resumed"] for a in self.attempts if a.number <= number and "resumed" in a.events)
         return max((int(event["code"]) for event in resumes), default=1)
 
+    @property
+    def failures_count_from(self) -> int:
+        """The latest attempt that was asked to retry what had failed in a campaign."""
+        return max((a.number for a in self.attempts if a.events.get("resumed", {}).get("failed")), default=1)
+
     def attempt(self, number: int) -> Attempt:
         return next((attempt for attempt in self.attempts if attempt.number == number), Attempt(number))
