@@ -48,11 +48,13 @@ def state_directory(given: str | None = None) -> Path:
     chosen = given or os.path.expandvars(
         str(dask_config().get(f"jobqueue.{SECTION}.state-directory", "") or "")
     )
+    if not chosen and (base := os.environ.get("XDG_STATE_HOME")):
+        chosen = f"{base}/oarnight"
     return Path(os.path.abspath(os.path.expanduser(chosen))) if chosen else default_state_directory()
 
 
 def default_state_directory() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state").absolute() / "oarnight"
+    return Path.home() / ".local/state/oarnight"
 
 
 def parse_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:

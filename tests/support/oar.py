@@ -12,6 +12,16 @@ from support.site import ROOT, Site, until
 
 ALPHA = [f"alpha-{number}.oar.test" for number in (1, 2, 3)]
 _USER_IDS = {"alice": 27701, "bob": 27702, "carol": 27703}
+_CLONE_MOUNT = """
+import ctypes, os, sys
+source, target = (os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY) for pid in sys.argv[1:3])
+libc, path = ctypes.CDLL(None), os.fsencode(sys.argv[3])
+OPEN_TREE, MOVE_MOUNT, HERE, CLONE, FROM_DESCRIPTOR = 428, 429, -100, 1, 4
+assert libc.setns(source, 0) == 0
+tree = libc.syscall(OPEN_TREE, HERE, path, CLONE)
+assert libc.setns(target, 0) == 0
+assert libc.syscall(MOVE_MOUNT, tree, b"", HERE, path, FROM_DESCRIPTOR) == 0
+"""
 
 
 class OarTestbed:
@@ -91,6 +101,25 @@ class OarTestbed:
         flags = ["--reservation", "now", "--walltime", "10m"]
         home = self.directory / "home" / user
         return Site(home / name, Path("/home", user, name), self.command("run", user=user), flags=flags)
+
+    def stop_hooks(self):
+        """Stop the frontend's OAR sshd, which runs --notify commands."""
+        self.is_spoilt = True
+        self.root("frontend", "sh", "-c", "kill $(pgrep -f 'sshd.* /etc/oar/sshd_[c]onfig')")
+
+    def small_disk(self, path, size):
+        """Mount one small file system at that path on every host. Returns where the test sees it."""
+        (self.directory / "home" / Path(path).relative_to("/home")).mkdir()
+        options = f"size={size},uid={_USER_IDS['alice']},mode=700"
+        self.root("frontend", "mount", "-t", "tmpfs", "-o", options, "small", path)
+        frontend = self._init("frontend")
+        for host in self.hosts:
+            # Each host has a mount namespace of its own, so the mount is cloned into it.
+            subprocess.run([sys.executable, "-c", _CLONE_MOUNT, frontend, self._init(host), path], check=True)
+        return Path(f"/proc/{frontend}/root{path}")
+
+    def _init(self, host):
+        return (self.directory / "run" / host / "pid").read_text().split()[0]
 
     def reset(self):
         """Ready for the next test. One that broke the cluster says so, and a new one is started."""

@@ -33,7 +33,8 @@ def _environment(**changes: str) -> dict[str, str]:
 def _ask(*command: str) -> Any:
     result = call(command, _environment())
     try:
-        if result.returncode == 0:
+        # When a query fails in its database, OAR 2 says so on stderr, prints no match, and exits with 0.
+        if result.returncode == 0 and "DBD::" not in result.stderr:
             return answers.parse_json(result.stdout)
     except ValueError:
         pass

@@ -196,6 +196,7 @@ def options(submission: Submission, site_zone: tzinfo, now: float) -> list[tuple
     notify = f"mail:{submission.mail}" if submission.mail else None
     if submission.hook:
         notify = f"[RUNNING,END,ERROR]exec:{' '.join(submission.hook)}"
+    needed += [("--notify", notify)] if notify else []
     optional = {
         "-q": request.queue,
         "--project": request.project,
@@ -203,7 +204,6 @@ def options(submission: Submission, site_zone: tzinfo, now: float) -> list[tuple
         "-O": log,
         "-E": log,
         "--checkpoint": str(warning_lead(submission)),
-        "--notify": notify,
     }
     kept = [
         (option, value)

@@ -1,0 +1,51 @@
+"""``verify`` and ``doctor``, on a sound testbed and on broken ones."""
+
+import pytest
+
+
+def findings(oar, *flags, code):
+    return {(found["check"], found["level"]): found for found in oar.json("doctor", *flags, code=code)}
+
+
+@pytest.mark.timeout(600)
+def test_verify_and_doctor_pass(oar, testbed):
+    found = findings(oar, code=0)
+    assert {("batch system", "ok"), ("rebooking hook", "ok"), ("rebooking ssh", "ok")} <= found.keys()
+    oar.stand_in("nvidia-smi", 'echo "GPU 0: Tesla (UUID: GPU-a)"; echo "GPU 1: Tesla (UUID: GPU-b)"')
+    assert [result["result"] for result in oar.json("verify")] == ["passed"] * 9
+    assert not oar.runs()
+    testbed.assert_idle()
+
+
+def test_a_state_directory_that_nodes_do_not_share(oar, testbed):
+    flags = ["--state-directory", "/tmp/state"]
+    assert "on this host alone" in findings(oar, *flags, code=1)["state directory", "problem"]["detail"]
+    oar.write("script.py")
+    result = oar.oarnight("submit", *oar.flags, *flags, "--wait", "script.py", code=1)
+    assert "Nodes rarely share /tmp/state" in result.stdout
+    assert "shared" in result.stderr
+
+
+def test_no_route_back_to_the_frontend(oar, testbed):
+    testbed.is_spoilt = True
+    testbed.root("frontend", "sh", "-c", "kill $(pgrep -x sshd)")
+    found = findings(oar, code=1)
+    assert "Connection refused" in found["rebooking ssh", "problem"]["detail"]
+    assert "not listening" in found["rebooking hook", "warning"]["detail"]
+
+
+def test_every_node_dead(oar, testbed):
+    testbed.sql("UPDATE resources SET state = 'Dead'")
+    assert "0 in service" in findings(oar, code=1)["nodes", "problem"]["detail"]
+    assert "0 in service" in oar.json("verify", code=1)[0]["detail"]
+
+
+def test_with_oars_database_broken_status_shows_what_the_folders_know(oar, testbed):
+    run = oar.submit("", "--reservation", "+9h")
+    testbed.is_spoilt = True
+    testbed.sql("ALTER TABLE jobs RENAME TO gone")
+    result = oar.oarnight("status")
+    assert run in result.stdout
+    assert "BOOKED" in result.stdout
+    assert "did not answer" in result.stderr
+    assert "oarstat" in findings(oar, code=1)["batch system", "problem"]["detail"]

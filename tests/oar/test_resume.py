@@ -1,0 +1,126 @@
+"""Computations that outlast their job."""
+
+from support.oar import ALPHA
+
+SHORT = ["--walltime", "65s", "--stop-margin", "15s", "--max-attempts", 4]
+
+
+def test_tasks_that_need_three_jobs_finish_unattended_and_none_runs_twice(oar, testbed):
+    script = """
+        import json, time
+        from distributed import Client
+        from dask_oarnight import checkpointed, current_run
+        import gate
+
+        @checkpointed
+        def square(number):
+            gate.tally("ran", number)
+            # Each of these takes the rest of its job, and ends during the clean stop.
+            while number in (159, 319) and current_run().time_left:
+                time.sleep(0.1)
+            return number * number
+
+        with Client() as client:
+            batches = (client.map(square, range(start, start + 160)) for start in (0, 160, 320))
+            print(json.dumps([sum(sum(client.gather(batch)) for batch in batches)]))
+    """
+    run = oar.submit(script, *SHORT, "--nodes", 2, "--cores", 1)
+    status = oar.finish(run)
+    assert [attempt["status"] for attempt in status["attempts"]] == ["TIMED_OUT", "TIMED_OUT", "COMPLETED"]
+    assert oar.printed(run, attempt=3) == [sum(number * number for number in range(480))]
+    assert sorted(map(int, oar.lines("ran"))) == list(range(480))
+    testbed.assert_idle()
+    assert not (found := oar.tracebacks(run)), found
+
+
+def test_one_long_task_keeps_its_own_state_over_three_jobs(oar, testbed):
+    script = """
+        import json, threading
+        from distributed import Client
+        from dask_oarnight import checkpointed, current_run
+        import gate
+
+        @checkpointed
+        def train(epochs):
+            run, stop = current_run(), threading.Event()
+            run.on_interrupt(stop.set)
+            state = run.checkpoint_directory / "state.json"
+            first, weight = json.loads(state.read_text()) if state.exists() else (0, 1)
+            for epoch in range(first, epochs):
+                gate.tally("epochs", epoch)
+                weight = weight * 31 + epoch
+                if epoch in (2, 5) and stop.wait():
+                    state.write_text(json.dumps([epoch + 1, weight]))
+                    return "unfinished"
+            return weight
+
+        print(json.dumps([Client().submit(train, 9).result()]))
+    """
+    run = oar.submit(script, *SHORT, "--cores", 1, "--booking", "batch")
+    status = oar.finish(run)
+    weight = 1
+    for epoch in range(9):
+        weight = weight * 31 + epoch
+    assert [attempt["status"] for attempt in status["attempts"]] == ["TIMED_OUT", "TIMED_OUT", "COMPLETED"]
+    assert oar.printed(run, attempt=3) == [weight]
+    assert oar.lines("epochs") == list("012345678")
+    testbed.assert_idle()
+
+
+def test_without_a_hook_a_clean_stop_books_the_next_attempt_over_ssh(oar, testbed):
+    oar.write(
+        "script.py",
+        "from dask_oarnight import current_run as run\nrun().attempt > 1 or run().interrupt('once')",
+    )
+    flags = [*oar.flags, "--cores", 1, "--max-attempts", 2]
+    testbed.stop_hooks()
+    receipt = oar.oarnight("submit", *flags, "script.py").stdout
+    assert "Work that is not checkpointed starts again" in receipt
+    assert "A job killed without warning cannot book its next attempt" in receipt
+    (run,) = oar.runs()
+    assert [attempt["status"] for attempt in oar.finish(run.id)["attempts"]] == ["INTERRUPTED", "COMPLETED"]
+    testbed.assert_idle()
+
+
+def test_with_no_route_the_user_is_told_and_deploy_continues(oar, testbed):
+    oar.stand_in("ssh", "echo 'Permission denied (publickey).' >&2; exit 255")
+    oar.write("script.py", "from dask_oarnight import current_run\ncurrent_run().interrupt('again')")
+    flags = [*oar.flags, "--cores", 1, "--max-attempts", 2]
+    testbed.stop_hooks()
+    assert "NOTHING WILL BOOK THE NEXT ATTEMPT" in oar.oarnight("submit", *flags, "script.py").stdout
+    testbed.assert_idle()
+    status = oar.status("last")
+    assert status["status"] == "QUEUED"
+    assert "Run 'oarnight deploy'" in status["warnings"][0]
+    assert oar.json("deploy", "--restrict-to", "QUEUED") == []
+    assert len(oar.json("deploy", "--restrict-to", "INTERRUPTED")) == 1
+    assert len(oar.finish(status["id"], "INTERRUPTED")["attempts"]) == 2
+    testbed.assert_idle()
+
+
+def test_cancel_stops_a_running_job_cleanly_and_books_nothing(oar, testbed):
+    script = """
+        import socket
+        from distributed import Client
+        from dask_oarnight import current_run
+        import gate
+
+        def note_host():
+            scratch = current_run().scratch_directory
+            (scratch / "host.txt").write_text((scratch / "input.txt").read_text() + socket.gethostname())
+
+        Client().run(note_host)
+        current_run().on_interrupt(lambda: gate.mark("saved"))
+        gate.mark("up")
+        gate.wait_for("never")
+    """
+    oar.write("input.txt", "from ")
+    staging = ["--stage-in", "input.txt", "--stage-out", "*.txt"]
+    run = oar.submit(script, "--nodes", 2, "--cores", 1, "--max-attempts", 3, *staging)
+    oar.await_file("up")
+    (status,) = oar.json("cancel", run)
+    assert (status["status"], len(status["attempts"])) == ("CANCELLED", 1)
+    assert (oar.directory / "saved").exists()
+    brought_home = sorted(path.read_text() for path in oar.directory.glob("*.txt"))
+    assert brought_home == ["from ", *(f"from {host}" for host in ALPHA[:2])]
+    testbed.assert_idle()
