@@ -51,3 +51,4 @@ jobqueue:
     worker-command: "distributed.cli.dask_worker"
     worker-extra-args: []
     scheduler-options: null
+    sites: {}

@@ -133,8 +133,8 @@ class OarBackend(Backend):
             states = _ask("oarstat", "-s", "-J", *_selecting(hidden))
             records |= {job_id: {"state": state, "user": self._user} for job_id, state in states.items()}
         if bare := [job_id for job_id, r in records.items() if r["state"] == "Error" and "events" not in r]:
-            for job_id, events in _ask("oarstat", "-e", "-J", *_selecting(bare)).items():
-                records[job_id]["events"] = events
+            events = _ask("oarstat", "-e", "-J", *_selecting(bare))
+            records |= {job_id: records[job_id] | {"events": events.get(job_id)} for job_id in bare}
         return {job_id: answers.job(job_id, record) for job_id, record in records.items()}
 
     def own_jobs(self) -> list[Job]:

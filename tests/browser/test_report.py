@@ -1,0 +1,113 @@
+"""The report of a real run, in a real browser that has no network."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import matplotlib.colors
+import matplotlib.image
+import numpy as np
+
+from dask_oarnight.report.charts import COLOURS
+from support.site import until
+
+ATTACK = "<script>document.title='hacked'</script>"
+SCRIPT = f"""
+    import time
+    import numpy as np
+    from distributed import Client, wait
+    from dask_oarnight import checkpointed, current_run
+    import gate
+
+    @checkpointed
+    def simulate(seed):
+        if seed == 13:
+            raise ValueError("{ATTACK}")
+        walk, began = np.random.default_rng(seed).normal(size=3_000_000), time.time()
+        while time.time() - began < 0.4:
+            walk.cumsum()
+        return walk.sum()
+
+    def summarise(value):
+        time.sleep(0.05)
+        return abs(value)
+
+    client, attempt = Client(), current_run().attempt
+    for batch in range(2 * attempt):
+        wait(client.map(summarise, client.map(simulate, range(20 * batch, 20 * batch + 20))))
+        if (attempt, batch) == (2, 2):
+            gate.mark("halfway")
+            gate.wait_for("go")
+    if attempt < 3:
+        current_run().interrupt("end of a stage")
+"""
+
+
+def chromium(page, profile, *flags):
+    browser = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert browser, "This suite needs Chromium on PATH."
+    quiet = [
+        "--disable-gpu",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+    ]
+    quiet += ["--no-sandbox"] * (os.geteuid() == 0)
+    command = [
+        "unshare",
+        "--net",
+        browser,
+        "--headless",
+        *quiet,
+        f"--user-data-dir={profile}",
+        *flags,
+        page.as_uri(),
+    ]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_three_attempts_with_a_lost_node(oar, testbed, tmp_path):
+    run = oar.submit(
+        SCRIPT,
+        "--nodes",
+        3,
+        "--cores",
+        1,
+        "--max-attempts",
+        3,
+        "--name",
+        "random walks",
+        "--experiment",
+        ATTACK,
+    )
+    oar.await_file("halfway")
+    testbed.kill("alpha-3", "python")
+    until(lambda: oar.folder(run).history().current.node_troubles)
+    oar.write("go")
+    assert len(oar.finish(run, timeout=280)["attempts"]) == 3
+    page = Path(shutil.copy(oar.folder(run).report, tmp_path))
+
+    document = chromium(page, tmp_path / "profile", "--dump-dom")
+    assert "<script" not in document
+    assert "<title>random walks: COMPLETED</title>" in document
+    assert document.count("&lt;script&gt;document.title") >= 2
+    assert re.findall(r'<figure id="(\w+)"[^>]*><svg', document) == [
+        "timeline",
+        "tasks",
+        "cpu",
+        "memory",
+        "kinds",
+    ]
+    for words in ("alpha-3.oar.test was lost", "ValueError at script.py", "Attempt 3 used", "numpy "):
+        assert words in document
+    assert not re.search(r'(src|href)="(?!#|data:)', document)
+
+    picture = Path(os.environ.get("OARNIGHT_REPORT_PICTURE", tmp_path / "report.png"))
+    chromium(
+        page, tmp_path / "profile", f"--screenshot={picture}", "--window-size=1000,1750", "--hide-scrollbars"
+    )
+    pixels = matplotlib.image.imread(picture)[..., :3]
+    for status in ("INTERRUPTED", "COMPLETED", "RUNNING"):
+        assert (np.abs(pixels - matplotlib.colors.to_rgb(COLOURS[status])).max(axis=2) < 0.02).sum() > 3000

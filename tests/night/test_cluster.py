@@ -1,0 +1,159 @@
+"""Inside the run, the cluster object is a full Dask cluster."""
+
+from support.site import until
+
+
+def test_scaling_adapting_and_attaching_again(local):
+    script = """
+        import asyncio, json, time
+        from distributed import Client, wait
+        from dask_oarnight import OARNightCluster, OARNightError
+        import gate
+
+        def settle(client, number):
+            while len(client.nthreads()) != number:
+                time.sleep(0.05)
+
+        def work(number):
+            gate.tally("ran", number)
+            return number
+
+        seen = {}
+        with OARNightCluster(walltime="3h") as cluster, Client(cluster) as client:
+            seen["at first"] = len(client.nthreads())
+            futures = client.map(work, range(40))
+            wait(futures)
+            cluster.scale(jobs=1)
+            settle(client, 2)
+            seen["kept"] = sum(client.gather(futures))
+            del futures
+            cluster.scale(3)
+            client.wait_for_workers(3)
+            seen["logs"] = len(cluster.get_logs())
+            cluster.adapt(minimum=0, interval="100ms")
+            settle(client, 0)
+            seen["adapted"] = client.submit(abs, -5).result()
+            client.shutdown()
+
+        async def again():
+            async with OARNightCluster(asynchronous=True) as cluster, Client(cluster, asynchronous=True) as client:
+                seen["again"] = len(await client.nthreads())
+                await cluster.scale(4)
+                seen["async"] = await client.submit(abs, -6)
+
+        asyncio.run(again())
+        try:
+            OARNightCluster.book(__file__)
+        except OARNightError as error:
+            seen["book"] = "cannot book another" in str(error)
+        print(json.dumps(seen))
+    """
+    run = local.submit(script, "--nodes", 2, "--processes", 2)
+    status = local.finish(run)
+    assert local.printed(run) == {
+        "at first": 4,
+        "kept": 780,
+        "logs": 5,
+        "adapted": 5,
+        "again": 4,
+        "async": 6,
+        "book": True,
+    }
+    assert len(local.lines("ran")) == 40
+    assert "asks for another walltime" in " ".join(status["warnings"])
+
+
+def test_dask_settings_of_the_afternoon_reach_scheduler_and_workers(local):
+    script = """
+        import dask, json
+        from distributed import Client
+        from dask_oarnight import OARNightCluster
+
+        dask.config.set({"distributed.scheduler.allowed-failures": 9, "distributed.worker.memory.target": 0.5})
+        options = dict(security=False, nanny=False, scheduler_options={"worker_ttl": "7m", "dashboard": False})
+        cluster = OARNightCluster(backend="local", reservation="now", cores=1, wait=True, **options)
+        client = Client(cluster)
+        print(json.dumps([
+            client.run_on_scheduler(lambda dask_scheduler: [dask_scheduler.allowed_failures, dask_scheduler.worker_ttl]),
+            client.submit(dask.config.get, "distributed.worker.memory.target").result(),
+            cluster.scheduler_address[:3],
+            cluster.dashboard_link,
+        ]))
+        raise SystemExit(4)
+    """
+    local.write("script.py", script)
+    assert '[[9, 420], 0.5, "tcp", ""]' in local.run("python", "script.py", code=4).stdout
+
+
+def test_workers_that_cannot_start_fail_the_run_at_once(local):
+    run = local.submit(
+        "from distributed import Client\nClient()", "--cores", 1, "--worker-extra-args", "--preload nowhere"
+    )
+    assert "No worker is left" in local.finish(run, "FAILED")["reason"]
+    assert "No module named 'nowhere'" in local.oarnight("logs", "--node", "local-1", run).stdout
+
+
+def test_errors_that_follow_the_task_reach_the_script_and_blame_no_node(local):
+    script = """
+        import json
+        from distributed import Client, wait
+        import gate
+
+        def fail(label):
+            gate.tally(label, gate.node())
+            raise ValueError(label)
+
+        client = Client()
+        pinned = client.submit(fail, "pinned", workers=["local-2-0"])
+        everywhere = [client.submit(fail, "everywhere", pure=False) for _ in range(20)]
+        wait([pinned, *everywhere])
+        everywhere[0].result()
+    """
+    run = local.submit(script, "--nodes", 3, "--retry-elsewhere", 1, "--max-attempts", 3)
+    status = local.finish(run, "FAILED")
+    assert (status["reason"], len(status["attempts"])) == ("The script failed with ValueError: everywhere", 1)
+    assert (local.lines("pinned"), len(local.lines("everywhere"))) == (["local-2"], 40)
+    assert not local.folder(run).history().current.node_troubles
+    assert "| ValueError: everywhere" in local.oarnight("status", run).stdout
+    assert "21 &times; ValueError at script.py" in local.folder(run).report.read_text()
+    local.oarnight("wait", run, code=1)
+
+
+def test_an_unhealthy_node_and_one_that_kills_its_workers_cost_the_script_nothing(local):
+    script = """
+        import os, time
+        from distributed import Client
+        import gate
+
+        def work(number):
+            if gate.node() == "local-2":
+                os._exit(1)
+            time.sleep(0.05)
+            return number
+
+        client, total = Client(), 0
+        while len(client.nthreads()) > 1 or not total or not os.path.exists("retired"):
+            total = sum(client.gather(client.map(work, range(30), pure=False)))
+        print([total])
+    """
+    check = 'test $OARNIGHT_NODE != local-3 || { echo "fan stopped"; false; }'
+    run = local.submit(script, "--nodes", 3, "--health-check", check)
+
+    def troubles():
+        return {node["host"]: node["reason"] for node in local.folder(run).history().current.node_troubles}
+
+    until(lambda: len(troubles()) == 2, what=local.account)
+    local.write("retired")
+    local.finish(run)
+    assert local.printed(run) == [435]
+    assert "the worker died" in troubles()["local-2"]
+    assert troubles()["local-3"] == "its health_check exited with status 1: fan stopped"
+
+
+def test_with_no_usable_node_the_attempt_ends_at_once(local):
+    local.stand_in(
+        "nvidia-smi",
+        "echo 'Unable to determine the device handle for GPU 0000:3B:00.0: GPU is lost.'; exit 15",
+    )
+    run = local.submit("from distributed import Client\nClient()", "--gpus", 1)
+    assert "GPU is lost" in local.finish(run, "INTERRUPTED")["reason"]
