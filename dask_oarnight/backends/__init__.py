@@ -4,17 +4,46 @@ import shutil
 from pathlib import Path
 
 from dask_oarnight.backends.base import Backend
-from dask_oarnight.errors import Refused
+from dask_oarnight.errors import BackendDown, OARNightError, Refused
+
+_WAY_OUT = "Run this on the cluster's frontend, or rehearse on this machine with backend='local' (--backend local)."
+# The command that gives each batch system away.
+_SUBMIT_COMMANDS = {"oar": "oarsub", "slurm": "sbatch", "pbs": "qsub"}
 
 
 def detect(choice: str, required: bool = True) -> str:
     """The back end that the ``backend`` option means here. A dry run does not require it to be installed."""
-    if choice in ("local", "grid5000") or shutil.which("oarsub") or not required:
-        return "oar" if choice == "auto" else choice
-    raise Refused(
-        "No batch system was found: oarsub is not on PATH. Run this on the cluster's frontend, "
-        "or rehearse on this machine with backend='local' (--backend local)."
-    )
+    if choice != "auto":
+        command = _SUBMIT_COMMANDS.get(choice)
+        if required and command and not shutil.which(command):
+            raise Refused(f"No batch system was found: {command} is not on PATH. {_WAY_OUT}")
+        return choice
+    found = [name for name, command in _SUBMIT_COMMANDS.items() if shutil.which(command)]
+    if "slurm" in found and "pbs" in found and not _is_really_pbs():
+        found.remove("pbs")
+    if not found and required:
+        raise Refused(f"No batch system was found: oarsub, sbatch and qsub are not on PATH. {_WAY_OUT}")
+    if len(found) < 2:
+        return found[0] if found else "oar"
+    # A site that has changed batch systems often keeps the commands of the old one.
+    complaints = []
+    for name in found:
+        try:
+            load(name, Path()).own_jobs()
+            return name
+        except OARNightError as error:
+            complaints.append(str(error))
+    if required:
+        raise BackendDown(f"No batch system answers. {' '.join(complaints)} Try again, or set backend.")
+    return found[0]
+
+
+def _is_really_pbs() -> bool:
+    """Slurm ships a qsub and a qstat of its own, which mistranslate what we would ask."""
+    try:
+        return bool(load("pbs", Path()).version())
+    except OARNightError:
+        return False
 
 
 def load(name: str, state_directory: Path) -> Backend:
@@ -26,6 +55,14 @@ def load(name: str, state_directory: Path) -> Backend:
         from dask_oarnight.backends.oar import OarBackend
 
         return OarBackend()
+    if name == "slurm":
+        from dask_oarnight.backends.slurm import SlurmBackend
+
+        return SlurmBackend()
+    if name == "pbs":
+        from dask_oarnight.backends.pbs import PbsBackend
+
+        return PbsBackend()
     if name == "grid5000":
         from dask_oarnight.backends.grid5000 import Grid5000Backend
 

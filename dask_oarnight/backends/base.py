@@ -65,7 +65,7 @@ class Submission:
     request: Request
     window: Window
     log: Path
-    # A command for the batch system to run on this host when the job starts and when it ends.
+    # A command for the batch system to run when the job ends, with the job's id, its name and a tag.
     hook: Sequence[str] | None = None
     mail: str | None = None
 
@@ -110,6 +110,12 @@ class Backend(ABC):
     reserves = True
     # How many seconds too early the warning of the job's end may come.
     warning_earliness = 5
+    # What ``ask_to_stop`` sends.
+    cancel_signal = CANCEL_SIGNAL
+    # Whether the hook is a second job, which follows the first, rather than a service of the submitting host.
+    hook_is_a_job = False
+    # Whether sites let a job submit another, as a rule.
+    nodes_submit = False
 
     def platform(self) -> str | None:
         """The platform whose usage policy applies here, if we know one."""
@@ -124,6 +130,20 @@ class Backend(ABC):
 
     def forget(self, job_id: str) -> None:  # noqa: B027
         """Drop whatever the back end itself keeps about a job that has ended."""
+
+    def attach_hook(self, submission: Submission, job_id: str) -> None:  # noqa: B027
+        """Where the hook is a job: queue it behind the one just submitted."""
+
+    def drop_hook(self, job_name: str) -> None:  # noqa: B027
+        """Where the hook is a job: withdraw it, unless it has started."""
+
+    def in_job(self) -> bool:
+        """Where the hook is a job: whether this process is part of one."""
+        return False
+
+    def was_deleted(self, job_id: str) -> bool:
+        """Inside a job that got SIGTERM before its end: whether someone asked for that. Never raises."""
+        return False
 
     @abstractmethod
     def check(self, request: Request) -> list[str]:
@@ -155,7 +175,7 @@ class Backend(ABC):
 
     @abstractmethod
     def ask_to_stop(self, job_id: str) -> bool:
-        """Send ``CANCEL_SIGNAL`` to the running job's supervisor, and say whether that worked."""
+        """Send ``cancel_signal`` to the running job's supervisor, and say whether that worked."""
 
     @abstractmethod
     def hook_problem(self, hook: Sequence[str]) -> str | None:
@@ -174,7 +194,10 @@ class Backend(ABC):
 
 
 def call(
-    command: Sequence[str], environment: Mapping[str, str] | None = None, timeout: float = 60
+    command: Sequence[str],
+    environment: Mapping[str, str] | None = None,
+    timeout: float = 60,
+    given: str | None = None,
 ) -> subprocess.CompletedProcess[str]:
     """Run a batch command. It may be setuid, so on a time-out it is abandoned rather than killed."""
     logger.debug("$ %s", shlex.join(command))
@@ -182,13 +205,13 @@ def call(
         process = subprocess.Popen(
             command,
             env=environment,
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.DEVNULL if given is None else subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             encoding="utf-8",
             errors="replace",
         )
-        output, errors = process.communicate(timeout=timeout)
+        output, errors = process.communicate(given, timeout)
     except OSError as error:
         raise BackendDown(f"Cannot run {command[0]}: {error.strerror}. Is this the frontend?") from None
     except subprocess.TimeoutExpired:

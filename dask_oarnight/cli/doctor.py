@@ -86,7 +86,9 @@ def _batch_system(scout: Scout) -> Iterator[Finding]:
 def _nodes(scout: Scout) -> Iterator[Finding]:
     window = scout.find(scout.when(int(time.time())))
     found = f"{text.count(window.nodes, 'node')} from {text.moment(window.start, scout.zone)}"
-    if scout.planning.blind:
+    if scout.planning.blind and scout.planning.cluster_cores and not scout.backend.reserves:
+        yield Finding("nodes", "ok", f"{text.count(len(scout.planning.hosts), 'node')} would suit the job")
+    elif scout.planning.blind:
         yield Finding(
             "nodes",
             "warning",
@@ -183,7 +185,7 @@ def _routes(scout: Scout) -> Iterator[Finding]:
         yield Finding(
             "rebooking hook", "warning", why, f"Ask the site. A job that is killed cannot rebook. {cron}"
         )
-    if backend.real_nodes:
+    if backend.real_nodes and not backend.nodes_submit:
         host = socket.getfqdn()
         if problem := routes.ssh_problem(host):
             fix = f"Add a key with no passphrase to ~/.ssh/authorized_keys, then run 'ssh {host}' once."
@@ -191,7 +193,7 @@ def _routes(scout: Scout) -> Iterator[Finding]:
                 "rebooking ssh",
                 "warning" if has_hook else "problem",
                 problem,
-                fix if has_hook else f"{fix} {cron}",
+                fix if has_hook and not backend.hook_is_a_job else f"{fix} {cron}",
             )
         else:
             yield Finding("rebooking ssh", "ok", f"'ssh {host}' needs no password")

@@ -1,0 +1,220 @@
+"""OpenPBS, PBS Pro and Torque, with or without Moab, through their commands."""
+
+import os
+import shutil
+import signal
+import time
+from collections import Counter
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from datetime import timezone
+from functools import cached_property
+from pathlib import Path
+
+from dask_oarnight import text
+from dask_oarnight.backends import queueing
+from dask_oarnight.backends.base import Allocation, Job, Submission, call
+from dask_oarnight.backends.pbs import answers, commands
+from dask_oarnight.backends.queueing import Machine, Option, QueueingBackend
+from dask_oarnight.errors import BackendDown, OARNightError, Refused
+from dask_oarnight.planning.calendar import Period, named_zone
+from dask_oarnight.planning.slots import Planning
+from dask_oarnight.request import Request
+
+_SELECT = "Select nodes with queue, or with resource_spec='select=1:RESOURCE=VALUE' (Torque: 'nodes=1:FEATURE')."
+
+
+def _environment() -> dict[str, str]:
+    """Dates are read and printed on the caller's clock. Only UTC names every hour once."""
+    return os.environ | {"TZ": "UTC"}
+
+
+def _ask(*command: str) -> str:
+    result = call(command, _environment())
+    if result.returncode:
+        raise queueing.failure(result)
+    return result.stdout
+
+
+def _node_file() -> list[str]:
+    return Path(os.environ["PBS_NODEFILE"]).read_text().split()
+
+
+class PbsBackend(QueueingBackend):
+    name = "pbs"
+    title = "PBS"
+    # qsig signals every process of the job. Those that have no handler ignore this one.
+    cancel_signal = signal.SIGURG
+
+    @cached_property
+    def _product(self) -> tuple[str, str]:
+        result = call(["qstat", "--version"], _environment())
+        if product := answers.product(result):
+            return product
+        hint = " These look like Slurm's wrappers: use backend='slurm'." if shutil.which("sbatch") else ""
+        raise BackendDown(
+            f"This is no working OpenPBS, PBS Pro or Torque. 'qstat --version' says: "
+            f"{queueing.words_of(result)[:200]}{hint}"
+        )
+
+    @cached_property
+    def _dialect(self) -> commands.Dialect:
+        # With nothing installed, a dry run shows the commonest.
+        if not shutil.which("qstat") or self._product[0] != "Torque":
+            return "pro"
+        return "moab" if shutil.which("msub") else "torque"
+
+    def version(self) -> str:
+        product, version = self._product
+        return f"({product} {version}{', behind Moab' if self._dialect == 'moab' else ''})"
+
+    def check(self, request: Request) -> list[str]:
+        self._refuse_what_only_oar_has(request, _SELECT)
+        if request.nodes.least != request.nodes.most:
+            raise Refused(f"PBS cannot honour nodes={str(request.nodes)!r}: it takes no range. Give a number.")
+        commands.extras(request)
+        commands.node_spec(request)
+        return []
+
+    @cached_property
+    def _node_listing(self) -> str:
+        return _ask("pbsnodes", *(("-a", "-F", "json") if self._dialect == "pro" else ("-x",)))
+
+    def _machines(self, request: Request) -> list[Machine]:
+        try:
+            listed = answers.machines(self._node_listing, request.queue)
+        except (ValueError, KeyError) as error:
+            raise BackendDown(f"The answer of pbsnodes cannot be read: {error!r}") from None
+        if not listed:
+            raise BackendDown("pbsnodes lists no node in service")
+        return [machine for machine in listed if machine.suits(request)]
+
+    def planning(self, request: Request, period: Period, excluded: Collection[str]) -> Planning:
+        return self._planning(self._machines(request), excluded)
+
+    def _options(self, submission: Submission) -> list[Option]:
+        request, window = submission.request, submission.window
+        cores, hosts = request.cores or request.gpus or 1, []
+        whole = commands.takes_whole_nodes(request)
+        if whole or window.excluded:
+            try:
+                machines = self._machines(request)
+            except BackendDown as error:
+                if not request.dry_run:
+                    need = "Give cores" if whole else "Clear the list of 'oarnight nodes'"
+                    raise Refused(f"The nodes are unknown: {error}. {need}, or try again.") from None
+                machines = []
+            usable = queueing.without(machines, window.excluded)
+            if whole and usable:
+                # PBS has no word for "all the cores", so the site's commonest node sets the size.
+                cores = Counter(machine.cores for machine in usable).most_common(1)[0][0]
+            if len(usable) < len(machines):
+                # Nor has it one for "not this host".
+                usable.sort(key=lambda machine: not machine.idle)
+                hosts = [machine.name for machine in usable if machine.cores >= cores][: window.nodes]
+                if len(hosts) < window.nodes:
+                    raise Refused(
+                        f"Only {len(hosts)} nodes of {cores} cores are left without those of 'oarnight nodes'. "
+                        "Ask for fewer nodes or cores."
+                    )
+        zone = named_zone(None) if self._dialect == "moab" else timezone.utc
+        return commands.options(submission, self._dialect, cores, hosts, zone, time.time())
+
+    def header(self, submission: Submission) -> str:
+        header = queueing.header(self._options(submission), commands.PREFIX)
+        dated = self._dialect != "moab" and f"\n{commands.PREFIX} -a " in header
+        return f"{header}\n# -a is in UTC" if dated else header
+
+    def _qsub(self, options: list[Option], script: str) -> str:
+        command, environment = "qsub", _environment()
+        if self._dialect == "moab":
+            # Whether msub or its server reads the date, both are on the site's clock.
+            command = "msub"
+            del environment["TZ"]
+        words = [command, *queueing.arguments(options)]
+        result = call(words, environment, queueing.SUBMISSION_TIMEOUT, f"#!/bin/sh\n{script}\n")
+        return answers.accepted_job(result, self.in_job())
+
+    def submit(self, submission: Submission) -> str:
+        try:
+            options = self._options(submission)
+        except BackendDown as error:
+            raise Refused(str(error)) from None  # Nothing was sent, so there is no job to look for.
+        return self._qsub(options, "exec " + text.shell_line(submission.command))
+
+    def attach_hook(self, submission: Submission, job_id: str) -> None:
+        options = commands.hook_options(submission, self._dialect, job_id)
+        self._qsub(options, queueing.hook_script(submission, job_id))
+
+    def drop_hook(self, job_name: str) -> None:
+        for job_id in _ask("qselect", "-u", self._user, "-s", "HQW", "-N", queueing.hook_name(job_name)).split():
+            self.cancel(job_id)
+
+    def _records(self, job_ids: Collection[str], *flags: str) -> dict[str, answers.Record]:
+        form = ["-F", "json"] if self._dialect == "pro" else ["-x"]
+        result = call(["qstat", *flags, "-f", *form, *sorted(job_ids)], _environment())
+        # One unknown id makes the status non-zero, and the others are still printed.
+        complaints = [line for line in result.stderr.splitlines() if line.strip()]
+        if result.returncode and not (complaints and all(map(answers.GONE.search, complaints))):
+            raise queueing.failure(result)
+        try:
+            printed = answers.job_records(result.stdout)
+        except (ValueError, KeyError) as error:
+            raise BackendDown(f"The answer of qstat cannot be read: {error}") from None
+        # qstat may spell the server's name otherwise than qsub did.
+        by_number = {job_id.partition(".")[0]: record for job_id, record in printed.items()}
+        records = {i: by_number[number] for i in job_ids if (number := i.partition(".")[0]) in by_number}
+        # Asked only now: on a server that keeps no history, -x hides even the jobs that run.
+        if "has finished" in result.stderr and not flags:
+            records |= self._records(set(job_ids) - records.keys(), "-x")
+        return records
+
+    def query(self, job_ids: Collection[str]) -> dict[str, Job]:
+        if not job_ids:
+            return {}
+        if self._dialect != "moab":
+            return {job_id: answers.job(job_id, record) for job_id, record in self._records(job_ids).items()}
+        # Moab may keep a job to itself until it starts, and may number it in its own way.
+        records = self._records(shared) if (shared := [i for i in job_ids if i[0].isdigit()]) else {}
+        jobs = {job_id: answers.job(job_id, record) for job_id, record in records.items()}
+        for job_id in set(job_ids) - jobs.keys():
+            result = call(["checkjob", job_id], _environment())
+            if result.returncode == 0:
+                jobs[job_id] = answers.moab_job(job_id, result.stdout)
+            elif not answers.GONE.search(queueing.words_of(result)):
+                raise queueing.failure(result)
+        return jobs
+
+    def own_jobs(self) -> list[Job]:
+        jobs = self.query(_ask("qselect", "-u", self._user).split())
+        return [job for job in jobs.values() if job.phase != "ended"]
+
+    def cancel(self, job_id: str) -> None:
+        result = call(["canceljob" if self._dialect == "moab" else "qdel", job_id], _environment())
+        if result.returncode and not answers.GONE.search(queueing.words_of(result)):
+            job = self.query([job_id]).get(job_id)
+            if job and job.phase != "ended":
+                raise queueing.failure(result)
+
+    def ask_to_stop(self, job_id: str) -> bool:
+        return call(["qsig", "-s", self.cancel_signal.name, job_id], _environment()).returncode == 0
+
+    def in_job(self) -> bool:
+        return "PBS_JOBID" in os.environ
+
+    def was_deleted(self, job_id: str) -> bool:
+        # Until the job is over, PBS shows no trace of a qdel. It has no other common reason to send SIGTERM.
+        return True
+
+    def allocation(self) -> Allocation:
+        job_id = os.environ["PBS_JOBID"]
+        record: answers.Record = {}
+        with suppress(OARNightError):  # Not every site lets nodes ask. The booking gives a good enough end.
+            record = self._records([job_id]).get(job_id, {})
+        nodes = answers.granted_nodes(_node_file(), record, int(os.environ.get("NCPUS", 1)))
+        job = answers.job(job_id, record) if record else None
+        end = job.end if job and job.phase == "running" else None
+        return Allocation(os.environ.get("MOAB_JOBID", job_id), nodes, nodes[0].name, end)
+
+    def on_node(self, node: str, command: Sequence[str]) -> list[str]:
+        return ["pbsdsh", "-n", str(_node_file().index(node)), "--", *command]

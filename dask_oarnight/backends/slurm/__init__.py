@@ -1,0 +1,165 @@
+"""Slurm, through its commands. It needs no accounting database."""
+
+import os
+import re
+import time
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from functools import cached_property
+
+from dask_oarnight import text
+from dask_oarnight.backends import queueing
+from dask_oarnight.backends.base import Allocation, Job, Submission, call
+from dask_oarnight.backends.queueing import Option, QueueingBackend
+from dask_oarnight.backends.slurm import answers, commands
+from dask_oarnight.errors import BackendDown, Refused
+from dask_oarnight.planning.calendar import Period
+from dask_oarnight.planning.slots import Planning
+from dask_oarnight.request import Request
+
+# A job inherits the environment of sbatch, and every command takes options from its own. So they get little:
+# the launcher restores the rest, and a job's SLURM_* variables would cripple the job that it submits.
+_PASSED_ON = re.compile(
+    r"PATH|HOME|USER|LOGNAME|SHELL|LANG|LD_LIBRARY_PATH|KRB5CCNAME|SLURM_CONF(_SERVER)?"
+    r"|SBATCH_(ACCOUNT|PARTITION|QOS|CONSTRAINT|RESERVATION|WCKEY)"
+)
+_SELECT = "Select nodes with queue, or with job_extra_directives=['--constraint=FEATURE']."
+
+
+def _environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if _PASSED_ON.fullmatch(name)}
+
+
+def _ask(*command: str, timeout: float = 60) -> str:
+    result = call(command, _environment() | {"SLURM_TIME_FORMAT": "%s"}, timeout)
+    if result.returncode:
+        raise queueing.failure(result)
+    return result.stdout
+
+
+class SlurmBackend(QueueingBackend):
+    name = "slurm"
+    title = "Slurm"
+    warning_earliness = commands.WARNING_EARLINESS
+    nodes_submit = True
+
+    def version(self) -> str:
+        return _ask("sbatch", "--version").strip().rpartition(" ")[2]
+
+    def check(self, request: Request) -> list[str]:
+        self._refuse_what_only_oar_has(request, _SELECT)
+        if request.resource_spec:
+            raise Refused("Slurm has no resource_spec. Give one node's share as cores, memory and gpus.")
+        commands.extras(request)
+        if request.nodes.least != request.nodes.most:
+            return [f"Slurm grants the nodes that are free at the start: {request.nodes.least} at least."]
+        return []
+
+    @cached_property
+    def _all_partitions(self) -> list[answers.Partition]:
+        return answers.partitions(_ask("sinfo", "--noheader", "--Node", f"--format={answers.NODE_FORMAT}"))
+
+    def _partitions(self, request: Request) -> list[answers.Partition]:
+        """Those in which the job may run."""
+        known = self._all_partitions
+        if not known:
+            raise BackendDown("sinfo lists no node")
+        if queue := request.queue or os.environ.get("SBATCH_PARTITION"):
+            if named := [partition for partition in known if partition.name in queue.split(",")]:
+                return named
+            names = [partition.name for partition in known]
+            hint = text.suggestion(queue, names) or f" It has {text.some_of(names, 20)}."
+            raise Refused(f"queue: Slurm has no partition {queue!r}.{hint}")
+        # Many sites send a job that the default partition cannot serve to one that can.
+        return [p for p in known if p.is_default and any(m.suits(request) for m in p.machines)] or known
+
+    def planning(self, request: Request, period: Period, excluded: Collection[str]) -> Planning:
+        machines = {m.name: m for p in self._partitions(request) for m in p.machines if m.suits(request)}
+        return self._planning(machines.values(), excluded)
+
+    def _options(self, submission: Submission) -> list[Option]:
+        excluded = list(submission.window.excluded)
+        with suppress(BackendDown):  # sbatch will have the last word.
+            partitions = self._partitions(submission.request)
+            self._check_limit(submission, partitions)
+            # Slurm refuses a name that it does not know.
+            known = {name for partition in partitions for name in partition.names}
+            excluded = [host for host in excluded if host in known]
+        return commands.options(submission, excluded, time.time())
+
+    @staticmethod
+    def _check_limit(submission: Submission, partitions: list[answers.Partition]) -> None:
+        """Slurm would accept the job, and leave it pending all night. A QOS can lift the limit."""
+        if "--qos" in commands.extras(submission.request) or "SBATCH_QOS" in os.environ:
+            return
+        walltime = submission.window.walltime
+        longest = max(partitions, key=lambda partition: partition.limit or walltime)
+        if longest.limit and walltime > longest.limit:
+            raise Refused(
+                f"Partition {longest.name} allows {text.duration(longest.limit)}, not {text.duration(walltime)}. "
+                f"Give walltime='{longest.limit // 3600}:{longest.limit // 60 % 60:02}' (max_attempts adds "
+                "more jobs), or another queue."
+            )
+
+    def header(self, submission: Submission) -> str:
+        return queueing.header(self._options(submission), commands.PREFIX)
+
+    def _sbatch(self, options: list[Option], script: str) -> str:
+        command = ["sbatch", "--parsable", *queueing.arguments(options), f"--wrap={script}"]
+        return answers.accepted_job(call(command, _environment(), queueing.SUBMISSION_TIMEOUT), self.in_job())
+
+    def submit(self, submission: Submission) -> str:
+        return self._sbatch(self._options(submission), "exec " + text.shell_line(submission.command))
+
+    def attach_hook(self, submission: Submission, job_id: str) -> None:
+        self._sbatch(commands.hook_options(submission, job_id), queueing.hook_script(submission, job_id))
+
+    def drop_hook(self, job_name: str) -> None:
+        _ask("scancel", f"--user={self._user}", "--state=PENDING", f"--name={queueing.hook_name(job_name)}")
+
+    def _queue(self, states: Sequence[str] = ()) -> dict[str, Job]:
+        # By user, since squeue fails on an id that it has forgotten.
+        selection = ["--all", f"--user={self._user}", *states]
+        return answers.queued_jobs(_ask("squeue", "--noheader", *selection, f"--Format={answers.QUEUE_FORMAT}"))
+
+    def query(self, job_ids: Collection[str]) -> dict[str, Job]:
+        jobs = self._queue(["--states=all"])
+        # Slurm forgets a job minutes after its end.
+        if forgotten := sorted(set(job_ids) - jobs.keys()):
+            selection = [f"--jobs={','.join(forgotten)}", f"--format={answers.ACCOUNTING_FORMAT}"]
+            with suppress(BackendDown):
+                jobs |= answers.accounted_jobs(_ask("sacct", "-n", "-X", "-P", *selection, timeout=15))
+        return {job_id: jobs[job_id] for job_id in job_ids if job_id in jobs}
+
+    def own_jobs(self) -> list[Job]:
+        return [job for job in self._queue().values() if job.phase != "ended"]
+
+    def cancel(self, job_id: str) -> None:
+        _ask("scancel", "--quiet", job_id)
+
+    def ask_to_stop(self, job_id: str) -> bool:
+        command = ["scancel", "--batch", f"--signal={self.cancel_signal.name[3:]}", job_id]
+        return call(command, _environment()).returncode == 0
+
+    def in_job(self) -> bool:
+        return "SLURM_JOB_ID" in os.environ
+
+    def was_deleted(self, job_id: str) -> bool:
+        selection = ["--states=all", f"--jobs={job_id}", f"--Format={answers.STOP_FORMAT}"]
+        with suppress(BackendDown):
+            return answers.was_cancelled(_ask("squeue", "--noheader", *selection, timeout=5))
+        return False
+
+    def allocation(self) -> Allocation:
+        environment, details = os.environ, ""
+        job_id = environment["SLURM_JOB_ID"]
+        with suppress(BackendDown):  # The booking gives a good enough end.
+            details = _ask("scontrol", "--details", "show", "job", job_id, timeout=20)
+        nodes = answers.granted_nodes(
+            environment["SLURM_JOB_NODELIST"], environment["SLURM_JOB_CPUS_PER_NODE"], details
+        )
+        end = answers.end_of(details) or int(environment.get("SLURM_JOB_END_TIME", 0)) or None
+        return Allocation(job_id, nodes, environment["SLURMD_NODENAME"], end)
+
+    def on_node(self, node: str, command: Sequence[str]) -> list[str]:
+        return commands.step(node, command)
