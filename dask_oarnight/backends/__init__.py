@@ -6,7 +6,9 @@ from pathlib import Path
 from dask_oarnight.backends.base import Backend
 from dask_oarnight.errors import BackendDown, OARNightError, Refused
 
-_WAY_OUT = "Run this on the cluster's frontend, or rehearse on this machine with backend='local' (--backend local)."
+_WAY_OUT = (
+    "Run this on the cluster's frontend, or rehearse on this machine with backend='local' (--backend local)."
+)
 # The command that gives each batch system away.
 _SUBMIT_COMMANDS = {"oar": "oarsub", "slurm": "sbatch", "pbs": "qsub"}
 

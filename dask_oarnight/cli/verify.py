@@ -50,7 +50,7 @@ CASES = [
     Case("resume needed, many tasks", {"max_attempts": 2}, _MANY_TASKS, True),
 ]
 # Whatever the user's configuration says. Jobs this short are within any policy.
-_BASE = {
+_BASE: dict[str, Any] = {
     "reservation": "earliest",
     "booking": "batch",
     "policy": "none",

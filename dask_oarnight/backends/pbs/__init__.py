@@ -21,7 +21,9 @@ from dask_oarnight.planning.calendar import Period, named_zone
 from dask_oarnight.planning.slots import Planning
 from dask_oarnight.request import Request
 
-_SELECT = "Select nodes with queue, or with resource_spec='select=1:RESOURCE=VALUE' (Torque: 'nodes=1:FEATURE')."
+_SELECT = (
+    "Select nodes with queue, or with resource_spec='select=1:RESOURCE=VALUE' (Torque: 'nodes=1:FEATURE')."
+)
 
 
 def _environment() -> dict[str, str]:
@@ -71,7 +73,9 @@ class PbsBackend(QueueingBackend):
     def check(self, request: Request) -> list[str]:
         self._refuse_what_only_oar_has(request, _SELECT)
         if request.nodes.least != request.nodes.most:
-            raise Refused(f"PBS cannot honour nodes={str(request.nodes)!r}: it takes no range. Give a number.")
+            raise Refused(
+                f"PBS cannot honour nodes={str(request.nodes)!r}: it takes no range. Give a number."
+            )
         commands.extras(request)
         commands.node_spec(request)
         return []
@@ -147,7 +151,9 @@ class PbsBackend(QueueingBackend):
         self._qsub(options, queueing.hook_script(submission, job_id))
 
     def drop_hook(self, job_name: str) -> None:
-        for job_id in _ask("qselect", "-u", self._user, "-s", "HQW", "-N", queueing.hook_name(job_name)).split():
+        for job_id in _ask(
+            "qselect", "-u", self._user, "-s", "HQW", "-N", queueing.hook_name(job_name)
+        ).split():
             self.cancel(job_id)
 
     def _records(self, job_ids: Collection[str], *flags: str) -> dict[str, answers.Record]:

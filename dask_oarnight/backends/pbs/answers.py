@@ -20,7 +20,9 @@ _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct",
 _ENDED, _WAITING = ("F", "X", "C"), ("Q", "W", "H", "T", "M")
 _UNREACHABLE = re.compile(r"cannot connect|couldn't connect|unable to communicate", re.IGNORECASE)
 _OUT_OF_SERVICE = re.compile(r"down|offline|unknown|stale|unresolvable", re.IGNORECASE)
-GONE = re.compile(r"Unknown Job Id|nonexistent job|has finished|- COMPLETE|invalid job|cannot locate job", re.I)
+GONE = re.compile(
+    r"Unknown Job Id|nonexistent job|has finished|- COMPLETE|invalid job|cannot locate job", re.I
+)
 
 
 def product(result: subprocess.CompletedProcess[str]) -> tuple[str, str] | None:
@@ -33,7 +35,9 @@ def product(result: subprocess.CompletedProcess[str]) -> tuple[str, str] | None:
 
 
 def accepted_job(result: subprocess.CompletedProcess[str], on_node: bool = False) -> str:
-    if result.returncode == 0 and (ids := re.findall(r"^(?:\w+\.)?\d+(?:\.\S+)?$", result.stdout, re.MULTILINE)):
+    if result.returncode == 0 and (
+        ids := re.findall(r"^(?:\w+\.)?\d+(?:\.\S+)?$", result.stdout, re.MULTILINE)
+    ):
         return str(ids[-1])
     words = words_of(result)
     if result.returncode <= 0 or _UNREACHABLE.search(words):
@@ -127,9 +131,13 @@ def moab_job(job_id: str, output: str) -> Job:
     fields = dict(re.findall(r"^(AName|State): +(\S+)", output, re.MULTILINE))
     name, state = fields.get("AName"), fields.get("State")
     if state == "Removed":
-        return Job(job_id, name, "ended", status=Status.CANCELLED, reason=f"Job {job_id} was removed from Moab.")
+        return Job(
+            job_id, name, "ended", status=Status.CANCELLED, reason=f"Job {job_id} was removed from Moab."
+        )
     if state in ("Completed", "Vacated"):
-        return Job(job_id, name, "ended", reason=f"Moab lists job {job_id} as {state}, and it left no account.")
+        return Job(
+            job_id, name, "ended", reason=f"Moab lists job {job_id} as {state}, and it left no account."
+        )
     return Job(job_id, name, "running" if state in ("Starting", "Running") else "waiting")
 
 
@@ -142,7 +150,13 @@ def machines(output: str, queue: str | None) -> list[Machine]:
     """The hosts in service, from ``pbsnodes``. Raises ``ValueError`` if it cannot be read."""
     if not output.lstrip().startswith("{"):
         return [
-            Machine(n["name"], int(n["np"]), None, int(n.get("gpus") or 0), n["state"] == "free" and "jobs" not in n)
+            Machine(
+                n["name"],
+                int(n["np"]),
+                None,
+                int(n.get("gpus") or 0),
+                n["state"] == "free" and "jobs" not in n,
+            )
             for n in _xml(output)
             if not _OUT_OF_SERVICE.search(n["state"])
         ]
@@ -151,7 +165,9 @@ def machines(output: str, queue: str | None) -> list[Machine]:
         has = node["resources_available"]
         if not _OUT_OF_SERVICE.search(node["state"]) and (not queue or node.get("queue", queue) == queue):
             sizes = int(has.get("ncpus", 0)), _bytes(has.get("mem")) or None, int(has.get("ngpus", 0))
-            found.append(Machine(has.get("host", name), *sizes, node["state"] == "free" and "jobs" not in node))
+            found.append(
+                Machine(has.get("host", name), *sizes, node["state"] == "free" and "jobs" not in node)
+            )
     return found
 
 

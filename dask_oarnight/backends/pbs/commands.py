@@ -46,7 +46,9 @@ def extras(request: Request) -> list[Option]:
                 options[-1], takes_value = (*options[-1], word), False
             else:
                 # qsub would take it for the job's script.
-                raise BadInput(f"job_extra_directives: {word!r} in {directive!r} belongs to no option. Quote it.")
+                raise BadInput(
+                    f"job_extra_directives: {word!r} in {directive!r} belongs to no option. Quote it."
+                )
     for option in options:
         ours = _OURS.get(option[0])
         for resource in option[-1].split(",") if option[0] == "-l" else ():

@@ -120,7 +120,9 @@ class SlurmBackend(QueueingBackend):
     def _queue(self, states: Sequence[str] = ()) -> dict[str, Job]:
         # By user, since squeue fails on an id that it has forgotten.
         selection = ["--all", f"--user={self._user}", *states]
-        return answers.queued_jobs(_ask("squeue", "--noheader", *selection, f"--Format={answers.QUEUE_FORMAT}"))
+        return answers.queued_jobs(
+            _ask("squeue", "--noheader", *selection, f"--Format={answers.QUEUE_FORMAT}")
+        )
 
     def query(self, job_ids: Collection[str]) -> dict[str, Job]:
         jobs = self._queue(["--states=all"])

@@ -39,7 +39,9 @@ _OURS = {
     **dict.fromkeys(("--begin", "--deadline"), "reservation"),
     **dict.fromkeys(("--time", "--time-min"), "walltime"),
     **dict.fromkeys(("--nodes", "--ntasks", "--ntasks-per-node"), "nodes"),
-    **dict.fromkeys(("--gpus", "--gpus-per-node", "--gpus-per-task"), "gpus, with --gres=gpu:MODEL:N for a model"),
+    **dict.fromkeys(
+        ("--gpus", "--gpus-per-node", "--gpus-per-task"), "gpus, with --gres=gpu:MODEL:N for a model"
+    ),
     **dict.fromkeys(("--wrap", "--wait", "--test-only", "--clusters", "--export"), "plain sbatch"),
     "--cpus-per-task": "cores",
     "--partition": "queue",
@@ -69,7 +71,9 @@ def extras(request: Request) -> dict[str, Option]:
             elif takes_value:
                 options[-1], takes_value = (*options[-1], word), False
             else:
-                raise BadInput(f"job_extra_directives: {word!r} in {directive!r} belongs to no option. Quote it.")
+                raise BadInput(
+                    f"job_extra_directives: {word!r} in {directive!r} belongs to no option. Quote it."
+                )
     for option in options:
         # sbatch takes any unambiguous start of a long option.
         if ours := next((name for name in _OURS if name.startswith(_name(option))), None):
@@ -130,7 +134,9 @@ def _warning(submission: Submission) -> list[Option]:
 
 
 def _charged_to(request: Request) -> list[Option]:
-    return [(o, value) for o, value in (("--partition", request.queue), ("--account", request.project)) if value]
+    return [
+        (o, value) for o, value in (("--partition", request.queue), ("--account", request.project)) if value
+    ]
 
 
 def options(submission: Submission, excluded: Sequence[str], now: float) -> list[Option]:
@@ -146,7 +152,12 @@ def options(submission: Submission, excluded: Sequence[str], now: float) -> list
         ("--no-kill",),
         ("--no-requeue",),
     ]
-    optional = [*_share(request, given), *_charged_to(request), *_warning(submission), *_output(submission.log)]
+    optional = [
+        *_share(request, given),
+        *_charged_to(request),
+        *_warning(submission),
+        *_output(submission.log),
+    ]
     if excluded:
         optional.append(("--exclude", ",".join(excluded)))
     if submission.mail:
