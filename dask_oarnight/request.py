@@ -243,16 +243,16 @@ class Request:
     state_directory: str | None = _option(_line, "Where runs live. Default: $XDG_STATE_HOME/oarnight.")
 
     n_workers: int | None = _option(_whole(0), "Number of workers; sets nodes when that is absent.")
-    resource_spec: str | None = _option(_line, "One node's share, in OAR's -l syntax.", stock=True)
+    resource_spec: str | None = _option(_line, "One node's share, in OAR's or PBS's -l syntax.", stock=True)
     memory_per_core_property_name: str | None = _option(
         _identifier, "OAR property through which memory selects nodes.", stock=True
     )
     job_name: str | None = _option(_line, "Start of the batch job's name.")
     job_extra_directives: tuple[str, ...] = _option(
-        _each(_words), "Further option for oarsub.", (), stock=True
+        _each(_words), "Further option for oarsub, sbatch or qsub.", (), stock=True
     )
     job_directives_skip: tuple[str, ...] = _option(
-        _each(_line), "Leave out our oarsub options that hold this text.", (), stock=True
+        _each(_line), "Leave out our batch options that hold this text.", (), stock=True
     )
     job_script_prologue: tuple[str, ...] = _option(
         _each(_code), "Shell line to run on each node before the script and the workers.", (), stock=True

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from dask_oarnight import text
 from dask_oarnight.backends.base import Backend
-from dask_oarnight.booking import preflight
+from dask_oarnight.booking import preflight, routes
 from dask_oarnight.booking.booker import Booker
 from dask_oarnight.booking.reconcile import RunState, backend_of, look
 from dask_oarnight.errors import BackendDown, BadInput, Refused
@@ -45,6 +45,7 @@ def cancel(folder: RunFolder) -> bool:
             job_ids = [job.id for job in backend.own_jobs() if job.name == sent["job_name"]]
         if was_live and not attempt.job_id:
             state.record("vanished", status=Status.CANCELLED, reason="Cancelled by the user.")
+    routes.drop_hooks(backend, state.history.attempts[-2:])
     for job_id in job_ids:
         _remove(backend, job_id, gently=attempt.status is Status.RUNNING)
     look(folder)

@@ -6,9 +6,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from dask_oarnight.booking import notify
+from dask_oarnight.booking import notify, routes
 from dask_oarnight.booking.booker import Booker
-from dask_oarnight.booking.reconcile import RunState, is_in_backlog, look, survey
+from dask_oarnight.booking.reconcile import RunState, backend_of, is_in_backlog, look, survey
 from dask_oarnight.errors import OARNightError
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder, newest_first
@@ -46,6 +46,8 @@ def book_waiting(folder: RunFolder) -> RunState:
 
 def wake(folder: RunFolder, hook_arguments: Sequence[str]) -> None:
     """The hook passes the job's id, its name, a tag and a comment. A supervisor's ssh passes nothing."""
+    if routes.hand_to_frontend(backend_of(folder), folder, hook_arguments):
+        return
     job_id, _, tag = [*hook_arguments, "", "", ""][:3]
     attempt = next((a for a in folder.history().attempts if a.job_id == job_id), None)
     if attempt:

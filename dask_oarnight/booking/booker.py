@@ -32,15 +32,15 @@ def submission(
     scout: Scout, run: Path, label: str, attempt: int, window: Window, dry: bool = False
 ) -> Submission:
     request, run_launcher = scout.request, run / "launch"
-    mail = routes.batch_mail(request, scout.backend)
+    hooked = routes.needs_hook(request, scout.backend, attempt)
     return Submission(
         job_name(request.job_name or label, run.name, attempt),
         launcher.command(run_launcher, "supervise", attempt),
         request,
         window,
         run / "attempts" / str(attempt) / "logs" / "batch.log",
-        None if mail else routes.hook_command(scout.backend, run_launcher, create=not dry),
-        mail,
+        routes.hook_command(scout.backend, run_launcher, create=not dry) if hooked else None,
+        routes.batch_mail(request, scout.backend),
     )
 
 
@@ -184,6 +184,12 @@ class Booker:
                 self._journal.record("queued", number, reason=str(error), expires=expires)
             raise
         self._journal.record("booked", number, job_id=job_id, **details)
+        try:
+            if job.hook:
+                self.scout.backend.attach_hook(job, job_id)
+        except (Refused, BackendDown) as error:
+            words = f"If job {job_id} is killed, nothing follows it until 'oarnight deploy'. {error}"
+            self._journal.record("note", number, text=words)
 
 
 def _next_guess(refused: Window, when: When) -> int:

@@ -31,7 +31,7 @@ def what_starts_again(folder: RunFolder) -> str:
 def receipt(state: RunState, notes: Iterable[str] = ()) -> str:
     folder, attempt = state.folder, state.history.current
     job, zone, request = attempt.job, folder.zone, folder.request
-    warnings = []
+    warnings = list(attempt.notes)
     if attempt.job_id:
         rows = [
             ("Job", f"{attempt.job_id} ({backend_of(folder).title}), {_BOOKINGS[job['booking']]}"),
@@ -84,7 +84,7 @@ def _who_will_book(state: RunState) -> str | None:
     ]
     ssh_works = None
     for moment, verb, other in sorted(chances, key=lambda chance: chance[0]):
-        hook = other.history.current.job.get("hook")
+        hook = other.history.current.job.get("hook") or backend_of(other.folder).nodes_submit
         if not hook and ssh_works is None:
             ssh_works = not _ssh_problem(state.folder)
         if hook or ssh_works:
@@ -96,6 +96,13 @@ def _who_will_book(state: RunState) -> str | None:
 def _continuation_warnings(state: RunState) -> list[str]:
     folder = state.folder
     backend = backend_of(folder)
+    if backend.hook_is_a_job:
+        if backend.nodes_submit or not (problem := _ssh_problem(folder)):
+            return []
+        return [
+            f"Unless this site lets nodes submit jobs, NOTHING WILL BOOK THE NEXT ATTEMPT: {problem} "
+            f"Run '{command_for(folder, 'deploy')}' by hand or from cron."
+        ]
     if routes.batch_mail(folder.request, backend):
         why = "the job's one notification is taken by the mail"
     elif routes.hook_command(backend, folder.launcher, create=False):

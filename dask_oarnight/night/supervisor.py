@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from dask_oarnight import backends, text
-from dask_oarnight.backends.base import CANCEL_SIGNAL, WARNING_SIGNAL, Allocation, Backend
+from dask_oarnight.backends.base import WARNING_SIGNAL, Allocation, Backend
 from dask_oarnight.booking import backlog, routes
 from dask_oarnight.booking.reconcile import is_in_backlog
 from dask_oarnight.errors import DamagedRun, OARNightError
@@ -52,6 +52,10 @@ def supervise(folder: RunFolder, number: int) -> None:
         logger.info("This job is no longer wanted.")
     elif not files.first_to_mark(folder.attempt(number) / "taken"):
         logger.info("Another job has taken this attempt.")
+    elif time.time() >= (events.get("submitting", {}).get("latest_end") or float("inf")):
+        # Not every batch system can hold a job to a deadline.
+        reason = "The job started after the end of its window, so the script was not run."
+        folder.journal("supervisor").record("vanished", number, status=Status.TIMED_OUT, reason=reason)
     else:
         backend = backends.load(folder.record["backend"], folder.state_directory)
         asyncio.run(_main(folder, number, backend))
@@ -95,7 +99,8 @@ class Supervisor:
         self._margin = min(self._usual_margin, max(self._end - time.time(), 0) / 2)
 
     async def run(self) -> Verdict:
-        self._loop.add_signal_handler(CANCEL_SIGNAL, self.stop, Status.CANCELLED, "Cancelled by the user.")
+        cancel = self._backend.cancel_signal
+        self._loop.add_signal_handler(cancel, self.stop, Status.CANCELLED, "Cancelled by the user.")
         for number in (WARNING_SIGNAL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             self._loop.add_signal_handler(number, self._on_warning, number)
         self._spawn(self._start())
@@ -256,6 +261,8 @@ class Supervisor:
     def _on_warning(self, number: int) -> None:
         if time.time() >= self._end - self._usual_margin - self._backend.warning_earliness:
             self.stop(Status.TIMED_OUT, "The window came to its end.")
+        elif number == signal.SIGTERM and self._backend.was_deleted(self._allocation.job_id):
+            self.stop(Status.CANCELLED, f"The job was deleted from {self._backend.title}.")
         else:
             name = signal.Signals(number).name
             why = "it is being pre-empted" if self._booked["booking"] == "besteffort" else "before its end"
@@ -327,6 +334,8 @@ class Supervisor:
             self._journal.release()
         self._notify()
         await self._wake_booker()
+        if (history := self._folder.history()).status is not Status.QUEUED:
+            routes.drop_hooks(self._backend, [history.attempt(self._number)])
         await settled([notifier.exit for notifier in self._notifiers], 60)
         self._children.kill_all()
         shutil.rmtree(self._scratch, ignore_errors=True)
@@ -370,7 +379,7 @@ class Supervisor:
             self._notifiers.append(self._children.start(command, self._logs / "supervisor.log"))
 
     async def _wake_booker(self) -> None:
-        """Have the backlog booked, over ssh, unless the batch system's hook is known to do it."""
+        """Have the backlog booked, unless the batch system's hook is known to do it."""
         folder = self._folder
         frontend = folder.record["frontend"]
         if not frontend or os.path.lexists(folder.attempt(self._number) / backlog.HOOK_MARK):
@@ -378,10 +387,8 @@ class Supervisor:
         if await asyncio.to_thread(_has_backlog, folder):
             log = self._logs / "booker.log"
             with suppress(OSError):
-                ssh = self._children.start(
-                    routes.over_ssh(frontend, launcher.command(folder.launcher, "wake")), log
-                )
-                if await settled([ssh.exit], 300) and ssh.exit.result() == 0:
+                booker = self._children.start(routes.wake_command(self._backend, folder), log)
+                if await settled([booker.exit], 300) and booker.exit.result() == 0:
                     return
             self.note(
                 f"Could not reach {frontend} to book what waits ({files.tail(log, 1)}). Run 'oarnight deploy'."
