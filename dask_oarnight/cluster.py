@@ -17,9 +17,8 @@ from distributed.deploy.spec import ProcessInterface, SpecCluster
 from distributed.utils import NoOpAwaitable
 
 from dask_oarnight import config, text
-from dask_oarnight.booking.receipt import receipt
 from dask_oarnight.booking.run import Run, dask_security
-from dask_oarnight.booking.submit import Application, Preview
+from dask_oarnight.booking.submit import Preview
 from dask_oarnight.errors import BadInput, OARNightError, Refused
 from dask_oarnight.night import attach
 from dask_oarnight.night.context import Session, session
@@ -27,6 +26,7 @@ from dask_oarnight.night.plan import LOOPBACK
 from dask_oarnight.night.roster import node_of
 from dask_oarnight.runs import launcher
 from dask_oarnight.runs.program import Program
+from dask_oarnight.sites import dispatch
 
 # Importing dask-jobqueue makes Ctrl-C exit with status 0, which would pass for success.
 _on_interrupt = signal.getsignal(signal.SIGINT)
@@ -41,10 +41,20 @@ config.dask_config()
 # These shape the object in this process, and are no part of the booking.
 _PROCESS_ARGUMENTS = {"loop": None, "asynchronous": False, "silence_logs": "error"}
 # These are checked, or made absolute, as they are frozen.
-_NOT_COMPARED = ("wait", "dry_run", "state_directory", "inputs", "stage_in", "policy")
+_NOT_COMPARED = (
+    "wait",
+    "dry_run",
+    "state_directory",
+    "inputs",
+    "stage_in",
+    "policy",
+    "site",
+    "job_types",
+    "python",
+)
 
 
-class OARNightJob(Job):  # type: ignore[misc]
+class OARNightJob(Job):
     """The one batch job of a run. The booking submits it; scaling the cluster never does."""
 
     config_name = config.SECTION
@@ -55,7 +65,7 @@ class OARNightJob(Job):  # type: ignore[misc]
         ProcessInterface.__init__(self)
         self.scheduler, self.name, self.job_id = scheduler, name, None
         resolved = config.resolve(options | {"dry_run": True})
-        self._preview = Application(resolved, Program.for_preview(), is_running=True).preview()
+        self._preview = dispatch.apply(resolved, Program.for_preview(), is_running=True).preview()
         self.job_header = self._preview.job_header
 
     def job_script(self) -> str:
@@ -102,7 +112,7 @@ def _booking_options(options: dict[str, Any]) -> config.Resolved:
     return config.resolve(options, "oar" if section in (None, config.SECTION) else section)
 
 
-class OARNightCluster(JobQueueCluster):  # type: ignore[misc]
+class OARNightCluster(JobQueueCluster):
     """A Dask cluster on nodes that are booked for later.
 
     By day, the constructor freezes the script, books the nodes, prints a receipt and ends the process with
@@ -144,11 +154,11 @@ class OARNightCluster(JobQueueCluster):  # type: ignore[misc]
 
     def _book_or_preview(self, resolved: config.Resolved) -> None:
         if resolved.request.dry_run:
-            self._preview = Application(resolved, Program.for_preview(), is_running=True).preview()
+            self._preview = dispatch.apply(resolved, Program.for_preview(), is_running=True).preview()
             return
-        application = Application(resolved, Program.running(), is_running=True)
+        application = dispatch.apply(resolved, Program.running(), is_running=True)
         state = application.book()
-        print(receipt(state, application.notes), flush=True)
+        print(application.receipt(state), flush=True)
         if resolved.request.wait:
             from dask_oarnight.cli.follow import follow_to_end
 
@@ -163,11 +173,11 @@ class OARNightCluster(JobQueueCluster):  # type: ignore[misc]
         is booked, and the result has a ``job_header`` and a ``job_script()`` instead.
         """
         resolved = _booking_options(options)
-        application = Application(resolved, Program.of_script(script, args))
+        application = dispatch.apply(resolved, Program.of_script(script, args))
         if resolved.request.dry_run:
             return cast(Run, application.preview())
         state = application.book()
-        print(receipt(state, application.notes), flush=True)
+        print(application.receipt(state), flush=True)
         if resolved.request.wait:
             from dask_oarnight.cli.follow import follow_to_end
 

@@ -5,7 +5,7 @@ import math
 import os
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,9 @@ from dask_oarnight.errors import BadInput
 from dask_oarnight.request import OPTIONS, Nodes, Request, parse_option
 
 SECTION = "oarnight"
+# In a site's section, these say how to reach it, and mean nothing on this machine.
+_SITE_KEYS = ("ssh", "base_python")
+_THERE_ONLY = ("python", "state_directory")
 _RENAMED = {
     "extra": "worker_extra_args",
     "job_extra": "job_extra_directives",
@@ -28,6 +31,18 @@ class Resolved:
     # The options that the user set, anywhere; and those of them that came from ``jobqueue.oar``.
     given: frozenset[str]
     inherited: tuple[str, ...]
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    stock_section: str = "oar"
+
+    def at_site(self, site: str) -> "Resolved":
+        """The same request, with that site's section between the keywords and the rest."""
+        usual, there = (resolve(self.keywords, self.stock_section, name) for name in (None, site))
+        changes = {
+            name: value
+            for name in OPTIONS
+            if (value := getattr(there.request, name)) != getattr(usual.request, name)
+        }
+        return replace(there, request=replace(replace(self.request, **changes), site=(site,)))
 
 
 @cache
@@ -67,18 +82,46 @@ def parse_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def parse_setting(name: str, value: Any) -> Any:
-    return parse_option(name, value, f"jobqueue.{SECTION}.{name.replace('_', '-')}")
+def parse_setting(name: str, value: Any, section: str = SECTION) -> Any:
+    if (name, section) == ("sites", SECTION):
+        return {site: _site_options(site) for site in site_sections()}
+    return parse_option(name, value, f"jobqueue.{section}.{name.replace('_', '-')}")
 
 
-def resolve(keywords: Mapping[str, Any], stock_section: str = "oar") -> Resolved:
-    """Keywords win over ``jobqueue.oarnight``, which wins over the section of dask-jobqueue's own class."""
+def site_sections() -> dict[str, dict[str, Any]]:
+    sites = user_settings(SECTION).get("sites", {})
+    if not isinstance(sites, Mapping) or not all(isinstance(s, Mapping | None) for s in sites.values()):
+        raise BadInput(
+            f"jobqueue.{SECTION}.sites must map each site's name to its options, like nancy: {{ssh: nancy.g5k}}."
+        )
+    return {
+        str(site): {
+            str(key).replace("-", "_"): value for key, value in (section or {}).items() if value is not None
+        }
+        for site, section in sites.items()
+    }
+
+
+def _site_options(site: str | None) -> dict[str, Any]:
+    section = site_sections().get(site, {}) if site else {}
+    skipped = _SITE_KEYS + _THERE_ONLY * ("ssh" in section)
+    return {
+        name: parse_setting(name, value, f"{SECTION}.sites.{site}")
+        for name, value in section.items()
+        if name not in skipped
+    }
+
+
+def resolve(keywords: Mapping[str, Any], stock_section: str = "oar", site: str | None = None) -> Resolved:
+    """Keywords win over the site's section, then ``jobqueue.oarnight``, then dask-jobqueue's own section."""
     explicit = parse_keywords(keywords)
     own = {
         name: parse_setting(name, value)
         for name, value in user_settings(SECTION).items()
         if name not in explicit
     }
+    own.pop("sites", None)
+    own |= _site_options(site)
     inherited = {name: value for name, value in _stock_settings(stock_section) if name not in own | explicit}
     values = inherited | own | explicit
     request = Request(**values)
@@ -91,7 +134,7 @@ def resolve(keywords: Mapping[str, Any], stock_section: str = "oar") -> Resolved
     if besteffort and request.booking in ("auto", "besteffort"):
         request = replace(request, booking="besteffort", reservation=values.get("reservation", "now"))
     request = replace(request, state_directory=str(state_directory(explicit.get("state_directory"))))
-    return Resolved(request, frozenset(values), tuple(inherited))
+    return Resolved(request, frozenset(values), tuple(inherited), keywords, stock_section)
 
 
 def _stock_processes(request: Request) -> int:

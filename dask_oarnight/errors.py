@@ -17,6 +17,14 @@ class NoRoom(Refused):
     """The nodes exist, but are not free in the window."""
 
 
+class Elsewhere(Refused):
+    """What was asked for is at another site."""
+
+    def __init__(self, message: str, site: str) -> None:
+        super().__init__(message)
+        self.site = site
+
+
 class BackendDown(OARNightError):
     """The batch system gave no usable answer."""
 

@@ -24,6 +24,7 @@ jobqueue:
     dry-run: false
     snapshot: true
     security: true
+    share-night: false
     inputs: []
     stop-margin: null
     retry-elsewhere: 2
@@ -31,6 +32,7 @@ jobqueue:
     stage-in: []
     stage-out: []
     notify: []
+    site: []
     state-directory: null
     n-workers: null
     resource-spec: null

@@ -86,6 +86,12 @@ def _each(parse: Callable[[Any], str]) -> Callable[[Any], tuple[str, ...]]:
     return lambda value: tuple(map(parse, value if isinstance(value, list | tuple) else [value]))
 
 
+def _sites(value: Any) -> tuple[str, ...]:
+    names = value.replace(",", " ").split() if isinstance(value, str) else value
+    names = [part for name in _each(str)(names) for part in name.split(",")]
+    return ("any",) if "any" in names else tuple(dict.fromkeys(map(_identifier, names)))
+
+
 def _seconds(value: Any) -> int:
     return parse_duration(value, bare_unit=1)
 
@@ -231,6 +237,9 @@ class Request:
     dry_run: bool = _option(_switch, "Show what would be submitted, and book nothing.", False)
     snapshot: bool = _option(_switch, "Freeze the code at booking.", True)
     security: bool | dict[str, str] = _option(_security, "Protect Dask's connections with TLS.", True)
+    share_night: bool = _option(
+        _switch, "Pass nodes on to, and take them from, other runs that share.", False
+    )
     inputs: tuple[str, ...] = _option(_each(_line), "File or folder whose change voids saved results.", ())
     stop_margin: int | None = _option(_seconds, "How long before the end the clean stop begins.")
     retry_elsewhere: int = _option(_whole(0), "How many other nodes a failed task tries.", 2)
@@ -240,6 +249,7 @@ class Request:
     notify: tuple[str, ...] = _option(
         _each(_notification), "mail:ADDRESS, exec:COMMAND or an Apprise URL.", ()
     )
+    site: tuple[str, ...] = _option(_sites, "A configured site, or any. Default: here.", ())
     state_directory: str | None = _option(_line, "Where runs live. Default: $XDG_STATE_HOME/oarnight.")
 
     n_workers: int | None = _option(_whole(0), "Number of workers; sets nodes when that is absent.")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from dask_oarnight import text
 from dask_oarnight.backends.base import Backend
-from dask_oarnight.booking import preflight, routes
+from dask_oarnight.booking import mirror, preflight, routes
 from dask_oarnight.booking.booker import Booker
 from dask_oarnight.booking.reconcile import RunState, backend_of, look
 from dask_oarnight.errors import BackendDown, BadInput, Refused
@@ -33,6 +33,10 @@ def _is_gone(backend: Backend, job_id: str) -> bool:
 
 def cancel(folder: RunFolder) -> bool:
     """Stop the run for good. Returns whether there was anything to stop."""
+    if folder.is_mirror:
+        stopped = mirror.frontend_of(folder).ask("cancel", run_id=folder.id)
+        mirror.refresh([folder])
+        return bool(stopped)
     backend = backend_of(folder)
     with folder.claim():
         state = look(folder)

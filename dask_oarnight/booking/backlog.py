@@ -4,15 +4,15 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from dask_oarnight.booking import notify, routes
 from dask_oarnight.booking.booker import Booker
 from dask_oarnight.booking.reconcile import RunState, backend_of, is_in_backlog, look, survey
-from dask_oarnight.errors import OARNightError
+from dask_oarnight.errors import DamagedRun, OARNightError
 from dask_oarnight.runs import files
-from dask_oarnight.runs.folder import RunFolder, newest_first
-from dask_oarnight.runs.history import LIVE
+from dask_oarnight.runs.folder import RunFolder, newest_first, scan
 
 # Marks an attempt whose hook has fired, so that its supervisor can count on it.
 HOOK_MARK = "hook-works"
@@ -21,7 +21,8 @@ HOOK_MARK = "hook-works"
 def deploy(state_directory: Path, problems: list[str], restrict_to: str | None = None) -> list[RunState]:
     """Try each waiting run, oldest first, and return their new states."""
     tried = []
-    for state in reversed(survey(newest_first(state_directory, problems), problems)):
+    own = [folder for folder in newest_first(state_directory, problems) if not folder.is_mirror]
+    for state in reversed(survey(own, problems)):
         kind = "INTERRUPTED" if state.history.previous else "QUEUED"
         if is_in_backlog(state.history) and restrict_to in (None, kind):
             try:
@@ -54,18 +55,26 @@ def wake(folder: RunFolder, hook_arguments: Sequence[str]) -> None:
         files.first_to_mark(folder.attempt(attempt.number) / HOOK_MARK)
         # The hook can be quicker than the change that it announces.
         for _ in range(20 if tag in ("END", "ERROR") else 0):
-            if look(folder).history.attempt(attempt.number).status not in LIVE:
+            if _has_ended(folder, job_id):
                 break
             time.sleep(1)
     problems: list[str] = []
     deploy(folder.state_directory, problems)
     for problem in problems:
         print(problem, file=sys.stderr)
-    if attempt:
-        tell(folder, attempt.number)
-        events = folder.history().attempt(attempt.number).events
-        if "started" in events and "vanished" in events:
-            subprocess.run(report_command(folder), cwd=folder.path)
+    # Several runs may have shared the job.
+    for user in scan(folder.state_directory) if attempt and folder.record.get("share_night") else [folder]:
+        with suppress(DamagedRun):
+            for own in (own for own in user.history().jobs if own.job_id == job_id and not user.is_mirror):
+                tell(user, own.number)
+                if "started" in own.events and "vanished" in own.events:
+                    subprocess.run(report_command(user), cwd=user.path)
+
+
+def _has_ended(folder: RunFolder, job_id: str) -> bool:
+    with suppress(OARNightError):
+        return all(job.phase == "ended" for job in backend_of(folder).query([job_id]).values())
+    return False
 
 
 def tell(folder: RunFolder, number: int, on_frontend: bool = True) -> None:

@@ -2,13 +2,14 @@
 
 import re
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from dask_oarnight import text
 from dask_oarnight.backends.base import Busy, OverLimit, Submission, Window
-from dask_oarnight.booking import routes
+from dask_oarnight.booking import routes, sharing
 from dask_oarnight.booking.scout import Scout
 from dask_oarnight.errors import BackendDown, NoRoom, Refused
 from dask_oarnight.planning.calendar import MORNING_MARGIN
@@ -52,12 +53,18 @@ class Booker:
     def book_now(self) -> None:
         """For a user who is there to read a refusal."""
         history = self._folder.history()
-        self._place(history, self._asked(history))
+        when = self._asked(history)
+        if not self._wait_for_shared_job(history, when):
+            self._place(history, when)
 
     def book_unattended(self) -> None:
         """For the backlog: a refusal goes into the run's account."""
         history = self._folder.history()
         when, number = self._asked(history), history.current.number
+        if self._wait_for_shared_job(history, when):
+            return
+        if history.current.events.get("queued", {}).get("behind") and when.end:
+            when = replace(when, or_later=True)
         try:
             if when.kind == "moment" and (when.relative or when.start < time.time()):
                 self._place(history, When("earliest", when.start), self._expiry(when))
@@ -70,6 +77,12 @@ class Booker:
             self._journal.record(
                 "vanished", number, status=Status.FAILED, reason=f"It could not be booked. {error}"
             )
+
+    def _wait_for_shared_job(self, history: History, when: When) -> bool:
+        if host := sharing.host_for(self._folder, when):
+            reason = f"It waits to take over job {host['job_id']}; if no time is left there, it books the next window."
+            self._queue(history, reason, None, behind=host["job_id"])
+        return bool(host)
 
     def _asked(self, history: History) -> When:
         """The window that the current attempt is meant for."""
@@ -98,7 +111,11 @@ class Booker:
     def _queue(self, history: History, reason: str, expires: int | None, **details: Any) -> None:
         current = history.current
         if current.reason != reason or self._folder.history().current.unanswered:
-            self._journal.record("queued", current.number, reason=reason, expires=expires, **details)
+            details.setdefault("not_before", self._asked(history).start)
+            behind = current.events.get("queued", {}).get("behind")
+            self._journal.record(
+                "queued", current.number, reason=reason, expires=expires, **{"behind": behind} | details
+            )
 
     def _place(self, history: History, when: When, expires: int | None = None) -> None:
         """Ask for the best window, and follow the batch system's verdict if it knows better."""
@@ -132,6 +149,17 @@ class Booker:
         )
 
     def _find(self, history: History, when: When, not_before: int, most: int | None) -> Window:
+        request = self._folder.request
+        if request.share_night and request.walltime and when.end:
+            # The whole night is booked, for the runs that follow. This one is still held to its walltime.
+            whole = Scout(
+                replace(self.scout.request, walltime=None), self.scout.backend.name, self.scout.backend
+            )
+            with suppress(Refused):
+                if (
+                    window := whole.find(when, not_before=not_before, most=most)
+                ).walltime >= request.walltime:
+                    return window
         try:
             return self.scout.find(when, not_before=not_before, most=most)
         except Refused:
@@ -180,8 +208,9 @@ class Booker:
             job_id = self.scout.backend.submit(job)
         except Refused as error:
             if "queued" in history.current.events or history.previous:
-                expires = history.current.events.get("queued", {}).get("expires")
-                self._journal.record("queued", number, reason=str(error), expires=expires)
+                queued = history.current.events.get("queued", {})
+                kept = {key: queued.get(key) for key in ("expires", "behind", "not_before")}
+                self._journal.record("queued", number, reason=str(error), **kept)
             raise
         self._journal.record("booked", number, job_id=job_id, **details)
         try:

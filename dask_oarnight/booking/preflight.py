@@ -89,7 +89,8 @@ def _called_name(call: ast.expr | None) -> str | None:
 
 def _scaling_calls(tree: ast.Module, calls: list[ast.Call]) -> Iterator[ast.Call]:
     """Calls of ``scale`` or ``adapt`` on what looks like the cluster, and not on a scaler or an image."""
-    classes, clusters = {"OARNightCluster"}, set()
+    classes = {"OARNightCluster"}
+    clusters: set[str] = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.alias) and node.name == "OARNightCluster":
             classes.add(node.asname or node.name)

@@ -11,6 +11,7 @@ from dask_oarnight.runs.folder import RunFolder, scan
 from dask_oarnight.runs.history import Status
 
 _BOOKINGS = {
+    "shared": "taken over from another run",
     "reserve": "an advance reservation",
     "batch": "a batch job: the start is the earliest, not a reservation",
     "besteffort": "besteffort: it starts when nodes are idle, and may be pre-empted",
@@ -74,11 +75,13 @@ def _ssh_problem(folder: RunFolder) -> str | None:
 
 def _who_will_book(state: RunState) -> str | None:
     queued = state.history.current.events["queued"]
+    if queued.get("behind"):
+        return f"the run that has job {queued['behind']}, when it ends"
     opens, expires = max(queued.get("opens", 0), time.time()), queued["expires"] or float("inf")
     chances = [
         (moment, verb, other)
         for other in survey(scan(state.folder.state_directory), [])
-        if other.status in (Status.BOOKED, Status.RUNNING)
+        if other.status in (Status.BOOKED, Status.RUNNING) and not other.folder.is_mirror
         for moment, verb in ((other.history.current.start, "starts"), (other.history.current.end, "ends"))
         if moment and opens <= max(moment, time.time() if other.status is Status.BOOKED else 0) < expires
     ]

@@ -70,7 +70,9 @@ class RunState:
 
 
 def backend_of(folder: RunFolder) -> Backend:
-    return backends.load(folder.record["backend"], folder.state_directory)
+    backend = backends.load(folder.record["backend"], folder.state_directory)
+    backend.named_site = folder.record["site"]
+    return backend
 
 
 def look(folder: RunFolder, problems: list[str] | None = None) -> RunState:
@@ -92,18 +94,29 @@ def survey(folders: Iterable[RunFolder], problems: list[str]) -> list[RunState]:
 
 
 def reconcile(states: Iterable[RunState], problems: list[str]) -> None:
-    """One query per batch system, and none if no run is live."""
-    by_backend: defaultdict[str, list[RunState]] = defaultdict(list)
+    """One query per site, and none if no run is live."""
+    by_site: defaultdict[tuple[str, str, bool], list[RunState]] = defaultdict(list)
     for state in states:
         if state.status in LIVE:
-            by_backend[state.folder.record["backend"]].append(state)
-    for live in by_backend.values():
+            record = state.folder.record
+            by_site[record["site"], record["backend"], state.folder.is_mirror].append(state)
+    for live in by_site.values():
         try:
-            _reconcile(backend_of(live[0].folder), live)
+            if live[0].folder.is_mirror:
+                _refresh_mirrors(live)
+            else:
+                _reconcile(backend_of(live[0].folder), live)
         except OARNightError as error:
             problems.append(f"The batch system did not answer, so this is what the run folders know. {error}")
         except OSError as error:
             problems.append(f"A run's folder could not be brought up to date: {error}")
+
+
+def _refresh_mirrors(states: list[RunState]) -> None:
+    from dask_oarnight.booking import mirror
+
+    for state, job in zip(states, mirror.refresh([state.folder for state in states]), strict=True):
+        state.history, state.job = state.folder.history(), job
 
 
 def _reconcile(backend: Backend, states: list[RunState]) -> None:
@@ -111,9 +124,9 @@ def _reconcile(backend: Backend, states: list[RunState]) -> None:
         by_name = {job.name: job for job in backend.own_jobs()}
         for state in unanswered:
             _adopt(state, by_name)
-    with_jobs = {job_id: state for state in states if (job_id := state.history.current.job_id)}
-    jobs = backend.query(with_jobs) if with_jobs else {}
-    for job_id, state in with_jobs.items():
+    with_jobs = [(job_id, state) for state in states if (job_id := state.history.current.job_id)]
+    jobs = backend.query({job_id for job_id, _ in with_jobs}) if with_jobs else {}
+    for job_id, state in with_jobs:
         job = jobs.get(job_id) or Job(
             job_id, None, "ended", reason=f"{backend.title} no longer knows job {job_id}."
         )

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from dask_oarnight.booking import mirror
 from dask_oarnight.booking.reconcile import backend_of
 from dask_oarnight.errors import Refused
 from dask_oarnight.runs.folder import RunFolder
@@ -14,6 +15,7 @@ from dask_oarnight.runs.snapshot import Snapshot
 _OURS = {
     *("attempts", "campaign", "claims", "code", "events", "results"),
     *("dashboard-token", "dask.json", "environment", "launch", "prologue"),
+    *("fetched.json", "order.json", "shipment.tar"),
     *("report.html", "request.json", "run.json", "tls.pem"),
 }
 
@@ -33,18 +35,19 @@ def _files(top: Path) -> Iterator[Path]:
 
 
 def users_files(folder: RunFolder) -> set[Path]:
-    written = {
-        Path(path) for code in (folder.path / "code").iterdir() for path in Snapshot(code).written_files()
-    }
-    strangers = (entry for entry in folder.path.iterdir() if entry.name not in _OURS)
-    return written | {path for entry in strangers for path in _files(entry)}
+    written = {Path(path) for code in folder.path.glob("code/*") for path in Snapshot(code).written_files()}
+    return written | beside_ours(folder)
+
+
+def beside_ours(folder: RunFolder) -> set[Path]:
+    return {path for entry in folder.path.iterdir() if entry.name not in _OURS for path in _files(entry)}
 
 
 def size(folder: RunFolder, without: Collection[Path]) -> int:
     return sum(path.lstat().st_size for path in _files(folder.path) if path not in without)
 
 
-def remove(folder: RunFolder) -> Path | None:
+def remove(folder: RunFolder) -> str | None:
     """Returns where the user's files went, if there were any."""
     kept = folder.state_directory / "kept" / folder.id
     doomed = folder.path.with_name(f".{folder.id}.removed")
@@ -52,6 +55,7 @@ def remove(folder: RunFolder) -> Path | None:
         history = folder.history()
         if history.status in LIVE:
             raise Refused(f"Run {folder.id} has just been resumed, and stays.")
+        there = mirror.frontend_of(folder).ask("remove", run_id=folder.id) if folder.is_mirror else None
         theirs = users_files(folder)
         if theirs:
             kept.parent.mkdir(mode=0o700, exist_ok=True)
@@ -61,6 +65,8 @@ def remove(folder: RunFolder) -> Path | None:
             path.rename(target)
         folder.path.rename(doomed)
     shutil.rmtree(doomed)
-    for attempt in history.jobs:
+    for attempt in [] if folder.is_mirror else history.jobs:
         backend_of(folder).forget(attempt.job["job_id"])
-    return kept if theirs else None
+    return (
+        " and ".join([str(kept)] * bool(theirs) + [f"{folder.record['site']}:{there}"] * bool(there)) or None
+    )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dask_oarnight import config, text
-from dask_oarnight.booking import actions, backlog
+from dask_oarnight.booking import actions, backlog, mirror
 from dask_oarnight.booking.reconcile import RunState, is_in_backlog, look
 from dask_oarnight.errors import OARNightError, Refused, WaitTimeout
 from dask_oarnight.runs import folder as folders
@@ -29,12 +29,12 @@ class Watcher:
 
     def poll(self) -> RunState:
         now = time.monotonic()
-        if now - self._asked > min(2 + (now - self._since) / 20, 60):
+        if now - self._asked > min(2 + (now - self._since) / 20, 20 if self._folder.is_mirror else 60):
             self._asked, self._state = now, look(self._folder)
         else:
             self._state.history = self._folder.history()
         # Someone is on the submitting host after all, so a waiting run need not depend on a route.
-        if now - self._booked > 60 and is_in_backlog(self._state.history):
+        if now - self._booked > 60 and not self._folder.is_mirror and is_in_backlog(self._state.history):
             self._booked = now
             with suppress(OARNightError):
                 self._state = backlog.book_waiting(self._folder)
@@ -46,6 +46,10 @@ class Watcher:
 
 def live_cluster(folder: RunFolder) -> dict[str, Any]:
     """The addresses of the running attempt."""
+    if folder.is_mirror:
+        raise Refused(
+            f"Run {folder.id} is at {folder.record['site']}. Connect to it from that site's frontend."
+        )
     state = look(folder)
     if state.status is not Status.RUNNING:
         raise Refused(f"Run {folder.id} is {state.status}: it has a cluster only while it is RUNNING.")
@@ -112,6 +116,8 @@ class Run:
 
     def logs(self) -> str:
         """What the script printed, over all attempts."""
+        if self._folder.is_mirror:
+            mirror.refresh([self._folder], logs="script.log")
         logs = (
             self._folder.logs(attempt.number) / "script.log" for attempt in self._folder.history().attempts
         )
@@ -123,7 +129,10 @@ class Run:
 
     def resume(self) -> "Run":
         """Book a new attempt of this run, which reuses its saved results."""
-        actions.resume(self._folder)
+        if self._folder.is_mirror:
+            mirror.resume(self._folder, update_code=False)
+        else:
+            actions.resume(self._folder)
         return self
 
     def connect(self) -> "Client":

@@ -3,12 +3,14 @@
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from dask_oarnight import backends, text
-from dask_oarnight.backends.base import Window
+from dask_oarnight.backends.base import Backend, Window
 from dask_oarnight.errors import BackendDown, BadInput, NoRoom, Refused
 from dask_oarnight.planning.calendar import Period
 from dask_oarnight.planning.durations import MINUTE, WEEK
+from dask_oarnight.planning.picture import free_nodes
 from dask_oarnight.planning.planner import Planner, Wish
 from dask_oarnight.planning.policy import load_policy
 from dask_oarnight.planning.reservation import SEARCH_HORIZON, Span, When, parse_reservation
@@ -23,10 +25,12 @@ _BATCH_SLACK, _LEAST_BATCH_SLACK = 5 * MINUTE, 3 * MINUTE
 
 
 class Scout:
-    def __init__(self, request: Request, backend_name: str) -> None:
+    def __init__(self, request: Request, backend_name: str, backend: Backend | None = None) -> None:
         self.request = request
         self.state_directory = Path(request.state_directory or "")
-        self.backend = backends.load(backend_name, self.state_directory)
+        self.backend = backend or backends.load(backend_name, self.state_directory)
+        self.backend.named_site = request.site[0] if len(request.site) == 1 else None
+        self.site = self.backend.named_site or self.backend.site()
         policy = load_policy(request.policy, self.backend.platform())
         self.policy = policy.for_job(request.queue, request.booking == "besteffort")
         self.zone = self.policy.calendar.zone
@@ -44,6 +48,39 @@ class Scout:
                 "Give a later time, or 'now', 'tonight' or 'earliest'."
             )
         return when
+
+    def describe(self, window: Window) -> dict[str, Any]:
+        return {
+            "start": text.iso(window.start, self.zone),
+            "end": text.iso(window.end, self.zone),
+            "nodes": window.nodes,
+            "site": self.site,
+            "booking": window.booking,
+        }
+
+    def outlook(self, asked: int, at: str | None, notes: list[str]) -> dict[str, Any]:
+        """The window that would be booked, now or at a moment, with what ``plan`` says of it."""
+        now = self.moment(asked, at)
+        window = self.find(self.when(now), now if at else None)
+        if self.planning.blind:
+            notes = [*notes, f"Whether the nodes are free then is not known: {self.planning.blind}"]
+        lines = [
+            f"Start    {text.moment(window.start, self.zone)}",
+            f"End      {text.moment(window.end, self.zone)} ({text.duration(window.walltime)})",
+            f"Nodes    {window.nodes} at {self.site}",
+            f"Booking  {window.booking}, under policy {self.policy.name}",
+        ]
+        return self.describe(window) | {"notes": notes, "lines": [*lines, *self.picture(now)]}
+
+    def moment(self, now: int, at: str | None) -> int:
+        try:
+            return parse_reservation(at, now, self.policy.calendar).start if at else now
+        except BadInput as error:
+            raise BadInput(f"--at: {error}") from None
+
+    def picture(self, now: int) -> list[str]:
+        known = self.backend.real_nodes and not self.planning.blind
+        return list(free_nodes(self.planning, self.policy.calendar, now)) if known else []
 
     def bad_nodes(self) -> tuple[str, ...]:
         listed = BadNodes(self.state_directory).current() if self.backend.real_nodes else []

@@ -7,15 +7,17 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from dask_oarnight import backends, config, text
-from dask_oarnight.backends.base import Window
 from dask_oarnight.booking import preflight
 from dask_oarnight.booking.booker import Booker, submission
+from dask_oarnight.booking.receipt import receipt
 from dask_oarnight.booking.reconcile import RunState, look
 from dask_oarnight.booking.scout import Scout
 from dask_oarnight.errors import BackendDown, BadInput, OARNightError, Refused
 from dask_oarnight.planning.reservation import spans
+from dask_oarnight.request import Request
 from dask_oarnight.runs import creation, launcher
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.program import Program
@@ -25,18 +27,31 @@ from dask_oarnight.runs.program import Program
 class Preview:
     """What would be submitted."""
 
-    window: Window
-    site: str
+    window: dict[str, Any]
     job_header: str
     script: str
     summary: str
-    scout: Scout
+    scout: None = None
 
     def job_script(self) -> str:
         return self.script
 
     def __repr__(self) -> str:
         return f"<Dry run: {self.summary}>"
+
+
+def refuse_inside_a_run() -> None:
+    if "OARNIGHT_RUN" in os.environ:
+        raise Refused("One script is one booking: a run cannot book another. Call book() from outside.")
+
+
+def open_scout(request: Request, required: bool) -> tuple[Scout, list[str]]:
+    """A scout for the request as this site settles it, and what the user should know."""
+    name = backends.detect(request.backend, required)
+    scout = Scout(request, name)
+    settled, notes = scout.backend.settle(request)
+    scout = scout if settled == request else Scout(settled, name, scout.backend)
+    return scout, notes + scout.backend.check(settled)
 
 
 class Application:
@@ -48,15 +63,17 @@ class Application:
         program: Program,
         is_running: bool = False,
         campaign: creation.Campaign | None = None,
+        run_id: str | None = None,
+        asked: int | None = None,
     ) -> None:
-        if "OARNIGHT_RUN" in os.environ:
-            raise Refused("One script is one booking: a run cannot book another. Call book() from outside.")
+        refuse_inside_a_run()
         self._program, self._campaign = program, campaign
-        self._asked = int(time.time())
+        self._asked = asked or int(time.time())
+        self.dask_settings = config.distributed_settings()
         self.notes = preflight.check_script(program, resolved, is_running)
-        request = preflight.check_request(resolved.request)
-        self.scout = scout = Scout(request, backends.detect(request.backend, required=not request.dry_run))
-        self.notes += scout.backend.check(request)
+        scout, notes = open_scout(preflight.check_request(resolved.request), not resolved.request.dry_run)
+        self.scout, self.request = scout, (request := scout.request)
+        self.notes += notes
         self._when = scout.when(self._asked)
         if span := next(spans(self._when, request.walltime, scout.policy, self._asked), None):
             preflight.check_margin(request, span.shortest)
@@ -64,7 +81,7 @@ class Application:
             self.notes.append(f"Taken from jobqueue.oar: {', '.join(resolved.inherited)}.")
         if scout.backend.real_nodes and scout.state_directory.is_relative_to("/tmp"):
             self.notes.append(f"Nodes rarely share {scout.state_directory}. If not, set state_directory.")
-        self._path = scout.state_directory / "runs" / creation.new_id()
+        self._path = scout.state_directory / "runs" / (run_id or creation.new_id())
 
     def preview(self) -> Preview:
         scout, request = self.scout, self.scout.request
@@ -85,14 +102,14 @@ class Application:
             f"{text.count(window.nodes, 'node')} from {text.moment(window.start, scout.zone)} to "
             f"{text.moment(window.end, scout.zone)} on {scout.backend.title} ({window.booking})"
         )
-        return Preview(window, scout.backend.site(), header, script, summary, scout)
+        return Preview(scout.describe(window), header, script, summary)
 
-    def book(self) -> RunState:
+    def book(self, may_queue: bool = True) -> RunState:
         scout = self.scout
         details = {
             "asked": self._asked,
             "backend": scout.backend.name,
-            "site": scout.backend.site(),
+            "site": scout.site,
             "timezone": scout.policy.calendar.timezone,
             "directory": self._program.directory,
             "frontend": socket.getfqdn() if scout.backend.real_nodes else None,
@@ -101,17 +118,22 @@ class Application:
         policy = scout.policy.name if scout.request.policy == "auto" else scout.request.policy
         request = replace(scout.request, policy=policy)
         folder, notes = creation.create(
-            self._path, request, self._program, details, config.distributed_settings(), self._campaign
+            self._path, request, self._program, details, self.dask_settings, self._campaign
         )
         self.notes += notes
         try:
             self._link_logs(folder)
             with folder.claim():
                 Booker(folder, folder.journal("day"), scout).book_now()
+            if not may_queue and not (attempt := folder.history().current).job_id:
+                raise Refused(f"It would have to wait. {attempt.reason}")
         except BaseException as error:
             self._undo(folder, error)
             raise
         return RunState(folder, folder.history())
+
+    def receipt(self, state: RunState) -> str:
+        return receipt(state, self.notes)
 
     def _log_link(self) -> Path | None:
         directory = self.scout.request.log_directory

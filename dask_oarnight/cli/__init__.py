@@ -28,6 +28,8 @@ _COMMANDS = {
     "sacred": "campaigns",
     "doctor": "doctor",
     "verify": "verify",
+    "setup": "sites",
+    "fetch": "sites",
 }
 
 

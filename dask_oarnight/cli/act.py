@@ -3,6 +3,7 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -17,6 +18,7 @@ from dask_oarnight.planning.durations import parse_duration
 from dask_oarnight.runs.bad_nodes import BadNodes
 from dask_oarnight.runs.folder import RunFolder, newest_first
 from dask_oarnight.runs.history import CUT_SHORT, LIVE, Status
+from dask_oarnight.sites import remote_runs
 
 
 @command()
@@ -90,14 +92,23 @@ def resume(
       oarnight resume last
       oarnight resume --update-code --keep-results experiment
     """
-    if folder.record.get("campaign") == "sweep" and not failed:
+    if folder.record.get("campaign") == "sweep" and not failed and not folder.is_mirror:
         from dask_oarnight.campaigns.ledger import check_something_is_left
 
         check_something_is_left(look(folder))
     elif failed and "campaign" not in folder.record:
         raise BadInput(f"Run {folder.id} is a script, not a sweep or a Sacred queue. Leave --failed out.")
-    run, notes = actions.resume(folder, update_code, keep_results, reservation, failed)
-    click.echo(receipt(run, [*notes, what_starts_again(folder)]), err=as_json)
+    options: dict[str, Any] = {
+        "update_code": update_code,
+        "keep_results": keep_results,
+        "reservation": reservation,
+    }
+    if folder.is_mirror:
+        run, words = remote_runs.resume(folder, failed=failed, **options)
+    else:
+        run, notes = actions.resume(folder, failed=failed, **options)
+        words = receipt(run, [*notes, what_starts_again(folder)])
+    click.echo(text.printable(words), err=as_json)
     if as_json:
         print_json(run.to_json())
 
@@ -118,13 +129,13 @@ def deploy(state: Path, restrict_to: str | None, as_json: bool) -> None:
     """
     problems: list[str] = []
     tried = backlog.deploy(state, problems, restrict_to)
+    tried += remote_runs.deploy(state, problems, restrict_to)
     if as_json:
         print_json([run.to_json() for run in tried])
     else:
         for run in tried:
-            booked = (
-                f"Job {run.history.current.job_id} starts {text.moment(run.start or 0, run.folder.zone)}."
-            )
+            where = f"{run.folder.record['site']}, {text.moment(run.start or 0, run.folder.zone)}"
+            booked = f"Job {run.history.current.job_id} starts at {where}."
             say(f"Run {run.folder.id} is {run.status}. {run.history.reason or booked}")
         if not tried:
             spent = [run.folder.id for run in survey(newest_first(state), []) if run.status in CUT_SHORT]

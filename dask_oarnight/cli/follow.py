@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, TextIO
 import click
 
 from dask_oarnight import text
+from dask_oarnight.booking import mirror
 from dask_oarnight.booking.reconcile import RunState
 from dask_oarnight.booking.run import Watcher
+from dask_oarnight.errors import BackendDown
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import LIVE, Status
 
@@ -109,8 +111,22 @@ def print_log(content: str) -> None:
     sys.stdout.flush()
 
 
-def script_logs(state: RunState) -> list[Path]:
-    return [state.folder.logs(attempt.number) / "script.log" for attempt in state.history.attempts]
+class LogCopier:
+    """Keeps a mirror's logs up to date, without asking its site more than every few seconds."""
+
+    def __init__(self, pattern: str) -> None:
+        self._pattern = pattern
+        self._copied: tuple[float, Status | None] = (0, None)
+
+    def update(self, state: RunState) -> None:
+        when, status = self._copied
+        due = status is not state.status or (status is Status.RUNNING and time.monotonic() > when + 5)
+        if state.folder.is_mirror and due:
+            try:
+                mirror.refresh([state.folder], self._pattern)
+            except BackendDown as error:
+                click.echo(text.printable(f"oarnight: These logs may be out of date. {error}"), err=True)
+            self._copied = time.monotonic(), state.status
 
 
 def follow(
@@ -146,6 +162,12 @@ def verdict(state: RunState) -> str:
 
 def follow_to_end(folder: RunFolder) -> int:
     """Follow the script's log, and return the status to exit with."""
+    copier = LogCopier("script.log")
+
+    def script_logs(state: RunState) -> list[Path]:
+        copier.update(state)
+        return [folder.logs(attempt.number) / "script.log" for attempt in state.history.attempts]
+
     try:
         state = follow(folder, script_logs)
     except KeyboardInterrupt:

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from dask_oarnight import text
+from dask_oarnight.booking import mirror
 from dask_oarnight.booking.reconcile import RunState, look
 from dask_oarnight.booking.run import Run, live_cluster
 from dask_oarnight.cli import follow
@@ -20,6 +21,7 @@ from dask_oarnight.night.roster import node_of
 from dask_oarnight.planning.durations import parse_duration
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.sites import remote_runs
 
 
 @command()
@@ -52,7 +54,10 @@ def logs(
     if node and hosts and not any(_is_node(host, node) for host in hosts):
         raise BadInput(f"Run {folder.id} had no node {node!r}. It had {text.some_of(hosts, 20)}.")
 
+    copier = follow.LogCopier("*.log" if node or everything else "script.log")
+
     def paths(current: RunState) -> list[Path]:
+        copier.update(current)
         numbers = [attempt] if attempt else [each.number for each in current.history.attempts]
         found = [path for number in numbers for path in sorted(folder.logs(number).glob("*.log"))]
         if node:
@@ -119,10 +124,14 @@ def report(state: Path, folder: RunFolder, output: Path | None, as_json: bool) -
     Example:
       oarnight report last -o morning.html
     """
-    from dask_oarnight.report.page import render
-
     problems: list[str] = []
-    page, target = render(look(folder, problems)), output or folder.report
+    if folder.is_mirror:
+        page = mirror.frontend_of(folder).ask("report", run_id=folder.id)
+    else:
+        from dask_oarnight.report.page import render
+
+        page = render(look(folder, problems))
+    target = output or folder.report
     if target.exists() and not target.is_file():
         target.write_text(page)
     else:
@@ -148,7 +157,11 @@ def dashboard(state: Path, folder: RunFolder, port: int, print_only: bool) -> No
       oarnight dashboard last --port 8787
     """
     with suppress(KeyboardInterrupt):
-        asyncio.run(_tunnel(folder, live_cluster(folder), port, print_only))
+        if folder.is_mirror:
+            for line in remote_runs.tunnel(folder, port, print_only):
+                say(line)
+        else:
+            asyncio.run(_tunnel(folder, live_cluster(folder), port, print_only))
 
 
 async def _tunnel(folder: RunFolder, job: dict[str, Any], port: int, print_only: bool) -> None:

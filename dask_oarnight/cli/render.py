@@ -4,11 +4,14 @@ import textwrap
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
 
 import click
 
 from dask_oarnight import text
 from dask_oarnight.booking.reconcile import RunState
+from dask_oarnight.errors import BackendDown
 from dask_oarnight.runs.history import LIVE, Attempt, Status
 
 _COLOURS = {
@@ -129,6 +132,23 @@ def wrap(words: str, width: int, indent: str = "") -> str:
     return "\n".join(lines)
 
 
+def sweep_commands(state: RunState, form: str = "json") -> dict[str, Any]:
+    """What became of a sweep's commands, under "json" or "story". Nothing for any other run."""
+    folder = state.folder
+    if folder.record.get("campaign") != "sweep":
+        return {}
+    if folder.is_mirror:
+        from dask_oarnight.booking.mirror import frontend_of
+
+        with suppress(BackendDown):
+            return dict(frontend_of(folder).ask("commands", run_id=folder.id))
+        return {}
+    from dask_oarnight.campaigns.ledger import Ledger
+
+    ledger = Ledger(folder, state.history)
+    return {form: ledger.to_json() if form == "json" else list(ledger.story())}
+
+
 def story(state: RunState, width: int) -> Iterator[str]:
     folder, history = state.folder, state.history
     record = folder.record
@@ -136,10 +156,7 @@ def story(state: RunState, width: int) -> Iterator[str]:
     asked = text.moment(record["created"], folder.zone)
     yield wrap(f"Experiment {record['experiment']}, submitted {asked} at {record['site']}", width, "  ")
     yield f"  {text.printable(str(folder))}"
-    if record.get("campaign") == "sweep":
-        from dask_oarnight.campaigns.ledger import Ledger
-
-        yield from (wrap(line, width, "  ") for line in Ledger(folder, history).story())
+    yield from (wrap(line, width, "  ") for line in sweep_commands(state, "story").get("story", ()))
     for attempt in history.jobs:
         yield ""
         yield from _attempt_story(state, attempt, width)

@@ -36,11 +36,8 @@ def _clusters(state: RunState) -> str:
 
 
 def _with_commands(state: RunState) -> dict[str, Any]:
-    if state.folder.record.get("campaign") != "sweep":
-        return state.to_json()
-    from dask_oarnight.campaigns.ledger import Ledger
-
-    return state.to_json() | {"commands": Ledger(state.folder, state.history).to_json()}
+    commands = render.sweep_commands(state)
+    return state.to_json() | ({"commands": commands["json"]} if commands else {})
 
 
 def _view_options(function: Function) -> Function:

@@ -51,5 +51,5 @@ def security_for(info: dict[str, Any]) -> Security | None:
         return None
     own.ask("roster")  # It is answered once the nodes are at work.
     # Dask's own method would wait until morning for a node that was not granted.
-    Client.wait_for_workers = _wait_for_granted_workers  # type: ignore[method-assign, assignment]
+    Client.wait_for_workers = _wait_for_granted_workers
     return dask_security(own.folder)

@@ -33,7 +33,7 @@ def live_class(name: str) -> type:
     raise pickle.UnpicklingError(f"{name} is known only to the call that saved this result")
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.Pickler):
     """Saves the script's classes by name. By value, they would come back as look-alikes of today's."""
 
     def __init__(self, file: Any, classes: Mapping[str, type]) -> None:

@@ -15,17 +15,19 @@ from typing import Any
 
 from dask_oarnight import backends, text
 from dask_oarnight.backends.base import WARNING_SIGNAL, Allocation, Backend
-from dask_oarnight.booking import backlog, routes
+from dask_oarnight.booking import backlog, routes, sharing
 from dask_oarnight.booking.reconcile import is_in_backlog
 from dask_oarnight.errors import DamagedRun, OARNightError
 from dask_oarnight.night import opening, plan
 from dask_oarnight.night.children import Child, Children, how_it_ended, settled
 from dask_oarnight.night.hub import Hub
 from dask_oarnight.night.roster import BLAMED, NodeState, Roster
+from dask_oarnight.request import Request
 from dask_oarnight.runs import aftermath, files, launcher
 from dask_oarnight.runs.bad_nodes import BadNodes
 from dask_oarnight.runs.folder import RunFolder, scan
 from dask_oarnight.runs.history import Status
+from dask_oarnight.runs.journal import Event
 from dask_oarnight.runs.snapshot import Snapshot
 
 logger = logging.getLogger("dask_oarnight.supervisor")
@@ -62,9 +64,29 @@ def supervise(folder: RunFolder, number: int) -> None:
 
 
 async def _main(folder: RunFolder, number: int, backend: Backend) -> None:
-    verdict = await Supervisor(folder, number, backend, backend.allocation()).run()
+    allocation = backend.allocation()
+    # A run that takes over a job may want fewer nodes than it has.
+    only = folder.history().attempt(number).job.get("only_hosts")
+    used = replace(allocation, nodes=[node for node in allocation.nodes if not only or node.name in only])
+    supervisor = Supervisor(folder, number, backend, used)
+    verdict = await supervisor.run(spare=[node.name for node in allocation.nodes if node not in used.nodes])
+    if supervisor.successor:
+        guest, attempt = supervisor.successor
+        # The same process, so that the batch system's signals still reach the supervisor.
+        command = launcher.command(guest.launcher, "supervise", attempt)
+        os.execve(command[0], command, launcher.job_environment())
     # Links to dead nodes would hold up an orderly exit, and the nodes with it.
     os._exit(verdict.status is Status.FAILED)
+
+
+def _ends(booked: Event, allocation: Allocation, request: Request) -> tuple[float, float]:
+    """When the job ends, and when this run's turn in it does."""
+    if shared := booked.get("shared"):
+        return shared["end"], booked["end"]
+    # A reservation that starts late keeps its end.
+    fixed_end = booked["end"] if booked["booking"] == "reserve" else booked["latest_end"]
+    end = min(allocation.end or time.time() + booked["end"] - booked["start"], fixed_end or float("inf"))
+    return end, min(end, time.time() + request.walltime) if request.share_night and request.walltime else end
 
 
 class Supervisor:
@@ -79,6 +101,7 @@ class Supervisor:
         self._verdict: asyncio.Future[Verdict] = self._loop.create_future()
         self._stopping: Verdict | None = None
         self._stop_requested = False
+        self._may_pass_job_on = True
         self._script: Child | None = None
         self._agents: dict[str, Child] = {}
         self._tasks: list[asyncio.Task[None]] = []
@@ -89,23 +112,20 @@ class Supervisor:
 
         events = self._history.attempt(number).events
         self._booked = events.get("booked") or events["submitting"]
-        # A reservation that starts late keeps its end.
-        fixed_end = (
-            self._booked["end"] if self._booked["booking"] == "reserve" else self._booked["latest_end"]
-        )
-        walltime = self._booked["end"] - self._booked["start"]
-        self._end = min(allocation.end or time.time() + walltime, fixed_end or float("inf"))
-        self._usual_margin = self._request.margin(walltime)
+        self._job_end, self._end = _ends(self._booked, allocation, self._request)
+        self._walltime = int(self._request.walltime or self._booked["end"] - self._booked["start"])
+        self._usual_margin = self._request.margin(self._walltime)
+        self.successor: tuple[RunFolder, int] | None = None
         self._margin = min(self._usual_margin, max(self._end - time.time(), 0) / 2)
 
-    async def run(self) -> Verdict:
+    async def run(self, spare: list[str]) -> Verdict:
         cancel = self._backend.cancel_signal
         self._loop.add_signal_handler(cancel, self.stop, Status.CANCELLED, "Cancelled by the user.")
         for number in (WARNING_SIGNAL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             self._loop.add_signal_handler(number, self._on_warning, number)
         self._spawn(self._start())
         verdict = await self._verdict
-        await self._finish(verdict)
+        await self._finish(verdict, spare)
         return verdict
 
     def _spawn(self, work: Any) -> None:
@@ -169,9 +189,7 @@ class Supervisor:
         with suppress(OSError):  # The agent says what is wrong with the scratch disk.
             os.makedirs(self._scratch, mode=0o700)
         snapshot.link_data()
-        reason = (
-            f"The window of {text.duration(self._booked['end'] - self._booked['start'])} came to its end."
-        )
+        reason = f"The window of {text.duration(self._walltime)} came to its end."
         self._loop.call_later(decided.deadline - time.time(), self.stop, Status.TIMED_OUT, reason)
         await self._launch(snapshot)
 
@@ -259,7 +277,10 @@ class Supervisor:
             )
 
     def _on_warning(self, number: int) -> None:
-        if time.time() >= self._end - self._usual_margin - self._backend.warning_earliness:
+        self._may_pass_job_on = False
+        whole_job = self._booked.get("shared") or self._booked
+        lead = max(self._usual_margin, self._request.margin(int(whole_job["end"] - whole_job["start"])))
+        if time.time() >= self._job_end - lead - self._backend.warning_earliness:
             self.stop(Status.TIMED_OUT, "The window came to its end.")
         elif number == signal.SIGTERM and self._backend.was_deleted(self._allocation.job_id):
             self.stop(Status.CANCELLED, f"The job was deleted from {self._backend.title}.")
@@ -306,7 +327,7 @@ class Supervisor:
         if not self._verdict.done():
             self._verdict.set_result(verdict)
 
-    async def _finish(self, verdict: Verdict) -> None:
+    async def _finish(self, verdict: Verdict, spare: list[str]) -> None:
         logger.info("%s. %s", verdict.status, verdict.reason or "")
         for task in self._tasks:
             task.cancel()
@@ -329,16 +350,26 @@ class Supervisor:
         if verdict.status is not Status.COMPLETED:
             self._record_verdict(verdict)  # Tasks may have saved results since.
         await settled([report.exit], min(self._end - time.time(), 120))
+        # Before "ended": after it, a booker would give the waiting runs jobs of their own.
+        if self._request.share_night and self._may_pass_job_on and verdict.status is not Status.CANCELLED:
+            self._pass_job_on(spare)
         self._record("ended")
         with suppress(OSError):
             self._journal.release()
         self._notify()
         await self._wake_booker()
-        if (history := self._folder.history()).status is not Status.QUEUED:
+        if (history := self._folder.history()).status is not Status.QUEUED and not self.successor:
             routes.drop_hooks(self._backend, [history.attempt(self._number)])
         await settled([notifier.exit for notifier in self._notifiers], 60)
         self._children.kill_all()
         shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _pass_job_on(self, spare: list[str]) -> None:
+        hosts = [*(node.name for node in self._hub.roster.usable), *spare]
+        if self._allocation.here in hosts:
+            hosts.sort(key=lambda host: host != self._allocation.here)
+            with suppress(OARNightError, OSError):
+                self.successor = sharing.hand_over(self._folder, self._booked, hosts, self._job_end)
 
     def _record_verdict(self, verdict: Verdict) -> None:
         stalled = aftermath.is_stalled(self._folder, self._number, self._checkpoint)
@@ -398,6 +429,6 @@ class Supervisor:
 def _has_backlog(folder: RunFolder) -> bool:
     for other in scan(folder.state_directory):
         with suppress(DamagedRun):
-            if is_in_backlog(other.history()):
+            if is_in_backlog(other.history()) and not other.is_mirror:
                 return True
     return False

@@ -67,7 +67,8 @@ class Charts:
 
     def _time_axes(self, height: float) -> Axes:
         axes = _axes(height)
-        ticks, labels = [], []
+        ticks: list[float] = []
+        labels = []
         for figures, offset in zip(self._attempts, self._offsets, strict=True):
             length = figures.end - figures.start
             if not ticks or offset - ticks[-1] > self._span / 10:

@@ -51,6 +51,7 @@ def create(
         "created": time.time(),
         "host": files.HOST,
         "max_attempts": request.max_attempts,
+        "share_night": request.share_night,
         "cluster": request.cluster or ",".join(name for name, _ in request.nodes.by_cluster) or None,
         **details,
     }

@@ -56,6 +56,11 @@ class RunFolder:
         return self.path.parent.parent
 
     @property
+    def is_mirror(self) -> bool:
+        """Whether the run itself is at another site."""
+        return "remote" in self.record
+
+    @property
     def zone(self) -> tzinfo:
         return named_zone(self.record["timezone"])
 

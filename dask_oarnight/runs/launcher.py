@@ -55,6 +55,15 @@ def command(launcher: Path, role: str, *arguments: object) -> list[str]:
     return ["/bin/sh", str(launcher), role, *map(str, arguments)]
 
 
+def job_environment() -> dict[str, str]:
+    """What the batch system gave this job, without what its run's launcher added."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if _TIED_TO_LOGIN_OR_HOST.fullmatch(name) or name in ("HOME", "USER", "LOGNAME", "SHELL", "PATH")
+    }
+
+
 def prologue_shell(request: Request) -> list[str]:
     return request.shebang[2:].split() if request.job_script_prologue else ["/bin/sh"]
 

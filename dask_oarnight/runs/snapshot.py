@@ -23,7 +23,7 @@ from dask_oarnight.runs.selection import CODE, project_root, select
 _MOST_LINKS_ABOVE = 2000
 
 
-def _signature(path: str) -> list[int] | None:
+def signature(path: str) -> list[int] | None:
     try:
         stat = os.stat(path)
     except OSError:
@@ -63,7 +63,7 @@ def freeze(program: Program, target: Path, state_directory: Path, copy: bool) ->
             os.makedirs(tree + directory, exist_ok=True)
         for path in selection.files:
             _copy(path, tree + path)
-            manifest["files"][path] = _signature(tree + path)
+            manifest["files"][path] = signature(tree + path)
         if selection.unsearched:
             notes.append(
                 f"Too large to search for code, so read as it is at night: {text.some_of(selection.unsearched, 3)}."
@@ -125,14 +125,14 @@ class Snapshot:
                             yield entry.path
                     elif entry.is_dir():
                         pending += [entry.path] if entry.name != "__pycache__" else []
-                    elif self._files.get(live) != _signature(entry.path):
+                    elif self._files.get(live) != signature(entry.path):
                         yield entry.path
 
     def changed_configs(self) -> list[str]:
         return [
             path
-            for path, signature in self._files.items()
-            if not path.endswith(CODE) and signature != _signature(path)
+            for path, frozen in self._files.items()
+            if not path.endswith(CODE) and frozen != signature(path)
         ]
 
     def changed_packages(self) -> dict[str, str]:

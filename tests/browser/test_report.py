@@ -9,9 +9,9 @@ from pathlib import Path
 import matplotlib.colors
 import matplotlib.image
 import numpy as np
+from support.site import until
 
 from dask_oarnight.report.charts import COLOURS
-from support.site import until
 
 ATTACK = "<script>document.title='hacked'</script>"
 SCRIPT = f"""

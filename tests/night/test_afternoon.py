@@ -70,9 +70,14 @@ def test_code_is_frozen_and_data_is_not(local):
     status = local.finish(run)
     same = ["booked", "booked", "booked", "new", "new", "mine", "yes", None, str(local.inside), sys.prefix]
     argv = ["scripts/go.py", "é 'a'"]
-    assert local.printed(run, 2) == dict(
-        script=same, worker=same, argv=argv, name="__main__", optimised=1, first=True
-    )
+    assert local.printed(run, 2) == {
+        "script": same,
+        "worker": same,
+        "argv": argv,
+        "name": "__main__",
+        "optimised": 1,
+        "first": True,
+    }
     assert status["attempts"][-1]["nodes"] == ["local-1"]
     assert re.search(r"Changed since the booking: \S+settings.yaml.*output.txt", " ".join(status["warnings"]))
     assert local.run("git", "rev-parse", "HEAD").stdout.strip() in local.folder(run).report.read_text()

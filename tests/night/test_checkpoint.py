@@ -22,7 +22,7 @@ def test_outside_a_run_it_just_calls():
 def test_every_way_of_calling_is_reused_by_the_next_attempt(local):
     local.write(
         "library.py",
-        "import gate\nfrom dask_oarnight import checkpointed\n@checkpointed\ndef double(x):\n gate.tally('ran', 0)\n return 2 * x",
+        "import gate, dask_oarnight\n@dask_oarnight.checkpointed\ndef double(x):\n gate.tally('ran', 0)\n return 2 * x",
     )
     script = """
         import dataclasses, json, pathlib

@@ -9,7 +9,6 @@ import subprocess
 from datetime import datetime, timedelta
 
 import pytest
-
 from support.site import until
 
 LATER = ["--reservation", "+5h"]

@@ -1,7 +1,6 @@
 """Each fault ends with the right result, or the right status and reason, and leaves nothing behind."""
 
 import pytest
-
 from support.oar import ALPHA
 from support.site import until
 

@@ -8,7 +8,6 @@ from datetime import datetime, time, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
-
 from support.site import until
 
 PARIS = ZoneInfo("Europe/Paris")

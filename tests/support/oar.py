@@ -28,7 +28,11 @@ class OarTestbed:
     def __init__(self, nodes=None):
         name = f"oar{uuid.uuid4().hex[:6]}"
         self.directory = Path("/var/tmp") / name
-        settings = {"NAME": name, "SHARE": f"{ROOT} {sys.prefix}", "NODES": " ".join(nodes or ())}
+        settings = {
+            "NAME": name,
+            "SHARE": f"{ROOT} {sys.prefix} {os.environ.get('OARNIGHT_WHEELS', '')}",
+            "NODES": " ".join(nodes or ()),
+        }
         self._settings = [f"OAR_TESTBED_{key}={value}" for key, value in settings.items()]
         self.hosts = nodes or ["alpha-1", "alpha-2", "alpha-3", "beta-1", "beta-2", "gamma-1"]
         self.is_spoilt = False
@@ -116,7 +120,10 @@ class OarTestbed:
         for host in self.hosts:
             # Each host has a mount namespace of its own, so the mount is cloned into it.
             subprocess.run([sys.executable, "-c", _CLONE_MOUNT, frontend, self._init(host), path], check=True)
-        return Path(f"/proc/{frontend}/root{path}")
+        return self.files_of("frontend") / path.lstrip("/")
+
+    def files_of(self, host):
+        return Path(f"/proc/{self._init(host)}/root")
 
     def _init(self, host):
         return (self.directory / "run" / host / "pid").read_text().split()[0]

@@ -7,6 +7,7 @@ import shutil
 import socket
 import time
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from datetime import timezone
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,8 @@ from typing import Any
 from dask_oarnight import text
 from dask_oarnight.backends.base import CANCEL_SIGNAL, Allocation, Backend, Job, Submission, call
 from dask_oarnight.backends.oar import answers, commands
+from dask_oarnight.backends.oar.api import Api
+from dask_oarnight.backends.oar.platform import PRODUCTION_QUEUES, Hardware
 from dask_oarnight.errors import BackendDown, OARNightError, Refused
 from dask_oarnight.planning.calendar import Period, named_zone
 from dask_oarnight.planning.slots import Planning
@@ -48,6 +51,8 @@ def _selecting(job_ids: Collection[str]) -> list[str]:
 class OarBackend(Backend):
     name = "oar"
     title = "OAR"
+    # The name under which the user's configuration knows this site.
+    named_site: str | None = None
 
     @cached_property
     def _domain(self) -> list[str]:
@@ -67,11 +72,32 @@ class OarBackend(Backend):
     def _user(self) -> str:
         return pwd.getpwuid(os.getuid()).pw_name
 
+    @property
+    def _site_by_host_name(self) -> str | None:
+        return self._domain[-3] if self._domain[-2:] == ["grid5000", "fr"] and len(self._domain) > 3 else None
+
     def platform(self) -> str | None:
-        return "grid5000" if self._domain[-2:] == ["grid5000", "fr"] else None
+        return "grid5000" if self._site_by_host_name else None
 
     def site(self) -> str:
-        return self._domain[-3] if self.platform() and len(self._domain) > 3 else super().site()
+        return self._site_by_host_name or self.named_site or super().site()
+
+    @cached_property
+    def _api(self) -> Api:
+        return Api(on_platform=bool(self._site_by_host_name))
+
+    @cached_property
+    def _hardware(self) -> Hardware:
+        return Hardware(self._api, self.site())
+
+    def settle(self, request: Request) -> tuple[Request, list[str]]:
+        if not self.platform():
+            return request, []
+        try:
+            return self._hardware.settle(request)
+        except BackendDown as error:
+            queue = request.queue or (None if request.booking == "besteffort" else "default")
+            return replace(request, queue=queue), [f"The site's hardware was not checked. {error}"]
 
     def check(self, request: Request) -> list[str]:
         commands.job_types(request)
@@ -105,6 +131,15 @@ class OarBackend(Backend):
                 raise Refused(
                     f"OAR cannot apply the filter {condition!r}. Check properties. {error}"
                 ) from None
+        # Grid'5000's admission rules add these conditions to every request.
+        exotic, production = "exotic" in commands.job_types(request), request.queue in PRODUCTION_QUEUES
+        matching = {
+            number
+            for number, resource in resources.items()
+            if number in matching and (exotic or resource.get("exotic") != "YES")
+            if request.booking == "besteffort"
+            or resource.get("production") != ("NO" if production else "YES")
+        }
         return answers.planning(resources, jobs, matching, commands.node_share(request), self._user, blind)
 
     def header(self, submission: Submission) -> str:

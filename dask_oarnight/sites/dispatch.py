@@ -1,0 +1,256 @@
+"""Takes a request to the site that can start it first."""
+
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from dask_oarnight import backends, config, text
+from dask_oarnight.booking import mirror, preflight
+from dask_oarnight.booking.reconcile import RunState
+from dask_oarnight.booking.ssh import Frontend
+from dask_oarnight.booking.submit import Application, Preview, open_scout, refuse_inside_a_run
+from dask_oarnight.errors import BackendDown, BadInput, Elsewhere, OARNightError, Refused
+from dask_oarnight.request import Request
+from dask_oarnight.runs import creation, files
+from dask_oarnight.runs.creation import Campaign
+from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.program import Program
+from dask_oarnight.runs.snapshot import signature
+from dask_oarnight.sites import directory, shipment
+
+Outlook = dict[str, Any]
+
+
+def candidates(request: Request) -> list[str]:
+    """The sites to ask. An empty list means this machine, under no name."""
+    configured = list(config.site_sections())
+    if request.backend == "local":
+        return []
+    if request.site == ("any",):
+        if not configured:
+            raise BadInput("site='any' needs sites under jobqueue.oarnight.sites in Dask's configuration.")
+        return configured
+    if (
+        not request.site
+        and configured
+        and (request.cluster or request.nodes.by_cluster)
+        and not _has_batch_system()
+    ):
+        return configured  # Only the site that has the cluster will answer.
+    for site in request.site:
+        if site not in configured and request.backend != "grid5000" and site != _own_name(request):
+            raise directory.unknown(site)
+    return list(request.site)
+
+
+def _has_batch_system() -> bool:
+    try:
+        return bool(backends.detect("auto"))
+    except OARNightError:
+        return False
+
+
+def _own_name(request: Request) -> str | None:
+    return backends.load(backends.detect(request.backend), Path()).site() if _has_batch_system() else None
+
+
+def outlooks(
+    requests: dict[str, Request], asked: int, at: str | None = None
+) -> tuple[list[Outlook], list[str]]:
+    """Each site's best window, earliest first; and why the others have none."""
+
+    def ask(site: str) -> Outlook | OARNightError:
+        try:
+            if frontend := directory.frontend(site):
+                return dict(frontend.ask("plan", request=requests[site].to_json(), asked=asked, at=at))
+            scout, notes = open_scout(requests[site], required=True)
+            return scout.outlook(asked, at, notes)
+        except OARNightError as error:
+            return error
+
+    with ThreadPoolExecutor(len(requests)) as pool:
+        answers = dict(zip(requests, pool.map(ask, requests), strict=True))
+    errors = {site: answer for site, answer in answers.items() if isinstance(answer, OARNightError)}
+    if len(errors) == len(answers) and all(isinstance(error, BadInput) for error in errors.values()):
+        raise next(iter(errors.values()))
+    found = [answer for answer in answers.values() if not isinstance(answer, OARNightError)]
+    soon = time.time() + 60
+
+    def merit(outlook: Outlook) -> tuple[float, int]:
+        # Sites that can all start at once answer a few seconds apart.
+        return max(datetime.fromisoformat(outlook["start"]).timestamp(), soon), -outlook["nodes"]
+
+    return sorted(found, key=merit), [f"{site} was skipped: {error}" for site, error in errors.items()]
+
+
+def nowhere(skipped: Iterable[str]) -> Refused:
+    return Refused("\n  ".join(["No site can take this run.", *skipped]))
+
+
+def apply(
+    resolved: config.Resolved, program: Program, is_running: bool = False, campaign: Campaign | None = None
+) -> "Application | Tender":
+    """What books the request, here or elsewhere."""
+    sites = candidates(resolved.request)
+    if len(sites) > 1 or any(map(directory.frontend, sites)):
+        return Tender(resolved, program, is_running, campaign, sites)
+    try:
+        return Application(resolved.at_site(sites[0]) if sites else resolved, program, is_running, campaign)
+    except Elsewhere as error:
+        if sites or not directory.frontend(error.site):
+            raise
+        return Tender(resolved, program, is_running, campaign, [error.site])
+
+
+class Tender:
+    """A request that is put to one or more sites."""
+
+    def __init__(
+        self,
+        resolved: config.Resolved,
+        program: Program,
+        is_running: bool,
+        campaign: Campaign | None,
+        sites: list[str],
+    ) -> None:
+        refuse_inside_a_run()
+        if not resolved.request.snapshot and not campaign:
+            raise BadInput("Another site can only run a copy of the code. Leave snapshot=False out.")
+        self.request = resolved.request
+        self.notes: list[str] = []
+        self._program, self._is_running, self._campaign = program, is_running, campaign
+        self._resolved = {site: resolved.at_site(site) for site in sites}
+        self._id, self._asked, self._receipt = creation.new_id(), int(time.time()), ""
+        self._state = Path(self.request.state_directory or "")
+        preflight.parse_script(program.script)
+
+    def _ranked(self) -> list[str]:
+        if len(self._resolved) == 1:
+            return list(self._resolved)
+        found, skipped = outlooks({site: each.request for site, each in self._resolved.items()}, self._asked)
+        if not found:
+            raise nowhere(skipped)
+        self.notes += skipped
+        return [outlook["site"] for outlook in found]
+
+    def _here(self, site: str) -> Application:
+        return Application(self._resolved[site], self._program, self._is_running, self._campaign)
+
+    def _order(self, draft: Path) -> dict[str, Any]:
+        """Pack the code and the declared data, and describe the rest."""
+        program = self._program
+        roots, code = shipment.code_of(program, self._state)
+        if self._campaign:
+            code += shipment.code_of(replace(program, code_path=[program.directory]), self._state)[1]
+        requests, data = {}, []
+        for site, resolved in self._resolved.items():
+            paths = {
+                name: list(map(_shipped_as, getattr(resolved.request, name)))
+                for name in ("inputs", "stage_in")
+            }
+            data += [
+                path
+                for named in paths.values()
+                for path in named
+                if os.path.isabs(path) and os.path.exists(path)
+            ]
+            requests[site] = resolved.request.to_json() | paths
+        shipped = [*code, *(found for path in data for found in shipment.files_under(path))]
+        with open(draft / "shipment.tar", "wb", opener=files.private_opener) as archive:
+            shipment.pack(shipped, archive)
+        first = next(iter(self._resolved.values()))
+        order = {
+            "program": replace(program, code_path=roots).to_json(),
+            "is_running": self._is_running,
+            "campaign": asdict(self._campaign) if self._campaign else None,
+            "given": sorted(first.given),
+            "inherited": first.inherited,
+            "asked": self._asked,
+            "dask": config.distributed_settings(),
+        }
+        files.publish_json(draft / "order.json", {"order": order, "requests": requests})
+        files.publish_json(
+            draft / "fetched.json", {"here": {path: signature(path) for path in shipped}, "there": {}}
+        )
+        return order
+
+    def preview(self) -> Preview:
+        site = self._ranked()[0]
+        if not (frontend := directory.frontend(site)):
+            return self._here(site).preview()
+        with tempfile.TemporaryDirectory() as draft:
+            self._order(Path(draft))
+            return Preview(**offer(frontend, Path(draft), self._id, may_queue=True)["preview"])
+
+    def book(self) -> RunState:
+        ranked = self._ranked()
+        draft = self._state / "runs" / f".{self._id}"
+        self._state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft.mkdir(mode=0o700, parents=True)
+        try:
+            self._order(draft)
+            # A site that takes the run now beats one that would keep it waiting.
+            return self._first_taker(ranked, draft, [False, True] if len(ranked) > 1 else [True])
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _first_taker(self, ranked: Sequence[str], draft: Path, rounds: Sequence[bool]) -> RunState:
+        refusals: dict[str, Refused] = {}
+        for may_queue in rounds:
+            for site in ranked:
+                try:
+                    return self._book_at(site, draft, may_queue)
+                except Refused as error:
+                    refusals[site] = error
+                except BackendDown as error:
+                    # Its answer may be all that was lost, so no other site is asked.
+                    raise BackendDown(
+                        f"{error} If it broke off midway, 'oarnight status' there shows run {self._id}."
+                    ) from None
+        if len(self._resolved) == 1:
+            raise refusals[ranked[0]]
+        raise nowhere([*(f"{site} refused: {error}" for site, error in refusals.items()), *self.notes])
+
+    def _book_at(self, site: str, draft: Path, may_queue: bool) -> RunState:
+        if not (frontend := directory.frontend(site)):
+            application = self._here(site)
+            state = application.book(may_queue)
+            self._receipt = application.receipt(state)
+            return state
+        answer = offer(frontend, draft, self._id, may_queue)
+        self._receipt = answer["receipt"]
+        settle_mirror(draft, frontend, answer)
+        folder = RunFolder(draft.rename(draft.with_name(self._id)))
+        return RunState(folder, folder.history())
+
+    def receipt(self, state: RunState) -> str:
+        return text.printable("\n".join([self._receipt, *(f"  {'Note':<10}{note}" for note in self.notes)]))
+
+
+def _shipped_as(path: str) -> str:
+    """A path that exists here is shipped. Any other is the site's own."""
+    local = os.path.abspath(os.path.expanduser(path))
+    return local if os.path.exists(local) else path
+
+
+def offer(frontend: Frontend, mirror_path: Path, run_id: str, may_queue: bool) -> Any:
+    stored = files.read_json(mirror_path / "order.json")
+    arguments = {"run_id": run_id, "order": stored["order"], "request": stored["requests"][frontend.site]}
+    return frontend.ask("book", send=mirror_path / "shipment.tar", may_queue=may_queue, **arguments)
+
+
+def settle_mirror(path: Path, frontend: Frontend, answer: dict[str, Any]) -> None:
+    mirror.absorb(path, answer["picture"])
+    remote = {"frontend": asdict(frontend), "directory": answer["directory"]}
+    files.publish_json(path / "request.json", files.read_json(path / "order.json")["requests"][frontend.site])
+    files.publish_json(path / "run.json", answer["record"] | {"remote": remote})
+    # The archive serves only to move a waiting run to another site.
+    if RunFolder(path).history().jobs:
+        (path / "shipment.tar").unlink(missing_ok=True)

@@ -1,0 +1,238 @@
+"""The site's end of an ssh exchange. It answers one question, and exits."""
+
+import json
+import logging
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from dask_oarnight import config, errors
+from dask_oarnight.booking import actions, backlog, mirror, removal
+from dask_oarnight.booking.receipt import receipt
+from dask_oarnight.booking.reconcile import RunState, is_in_backlog, look, survey
+from dask_oarnight.booking.ssh import ANSWER_MARK, PROTOCOL
+from dask_oarnight.booking.submit import Application, open_scout
+from dask_oarnight.errors import OARNightError, Refused
+from dask_oarnight.request import Request
+from dask_oarnight.runs import files
+from dask_oarnight.runs.creation import Campaign
+from dask_oarnight.runs.folder import RunFolder, find
+from dask_oarnight.runs.history import LIVE
+from dask_oarnight.runs.program import Program
+from dask_oarnight.runs.snapshot import Snapshot, signature
+from dask_oarnight.sites import shipment
+
+
+class Site:
+    def __init__(self, state_directory: str | None) -> None:
+        self._state = config.state_directory(state_directory)
+        # Receipts then print commands without this path, as the user's own machine needs them.
+        config.dask_config().set({f"jobqueue.{config.SECTION}.state-directory": str(self._state)})
+        # Files to send after the answer.
+        self.outgoing: list[str] | None = None
+
+    def _request(self, stored: dict[str, Any]) -> Request:
+        return replace(Request.from_json(stored), state_directory=str(self._state), python=None)
+
+    def _workspace(self, run_id: str) -> Path:
+        """Stands for the root of the user's machine."""
+        return self._state / "work" / run_id
+
+    def plan(self, request: dict[str, Any], asked: int, at: str | None = None) -> dict[str, Any]:
+        scout, notes = open_scout(self._request(request), required=True)
+        return scout.outlook(asked, at, notes)
+
+    def book(
+        self, run_id: str, order: dict[str, Any], request: dict[str, Any], may_queue: bool
+    ) -> dict[str, Any]:
+        workspace = self._workspace(run_id)
+        if (self._state / "runs" / run_id).exists():
+            raise Refused(f"Run {run_id} is already there. Do two of the sites share a home?")
+        try:
+            application = self._application(run_id, order, request)
+            if application.request.dry_run:
+                shutil.rmtree(workspace)
+                return {"preview": vars(application.preview())}
+            state = application.book(may_queue)
+        except BaseException:
+            if not (self._state / "runs" / run_id).exists():
+                shutil.rmtree(workspace, ignore_errors=True)
+            raise
+        return self._booked(state, application.notes)
+
+    def _unpack(self, run_id: str) -> set[str]:
+        workspace = self._workspace(run_id)
+        self._state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        workspace.mkdir(mode=0o700, parents=True, exist_ok=True)
+        root = str(workspace / "root")
+        paths = shipment.unpack(sys.stdin.buffer, root)
+        earlier = files.read_json(workspace / "shipped.json")
+        files.publish_json(
+            workspace / "shipped.json", earlier | {path: signature(root + path) for path in paths}
+        )
+        return set(paths)
+
+    def _application(self, run_id: str, order: dict[str, Any], stored: dict[str, Any]) -> Application:
+        self._unpack(run_id)
+        root, sent = str(self._workspace(run_id) / "root"), Program.from_json(order["program"])
+        os.makedirs(root + sent.directory, exist_ok=True)
+        os.chdir(root + sent.directory)
+
+        def here(path: str) -> str:
+            """What was shipped, by its name on the user's machine; else a path of this site."""
+            return (
+                root + path if os.path.isabs(path) and path != "/" and os.path.exists(root + path) else path
+            )
+
+        program = replace(
+            Program.of_script(root + sent.script),
+            module=sent.module,
+            argv=sent.argv,
+            flags=sent.flags,
+            code_path=[root + path for path in sent.code_path],
+        )
+        request = self._request(stored)
+        request = replace(
+            request, inputs=tuple(map(here, request.inputs)), stage_in=tuple(map(here, request.stage_in))
+        )
+        resolved = config.Resolved(request, frozenset(order["given"]), tuple(order["inherited"]))
+        campaign = Campaign(**order["campaign"]) if order["campaign"] else None
+        application = Application(resolved, program, order["is_running"], campaign, run_id, order["asked"])
+        application.dask_settings = order["dask"]
+        return application
+
+    @staticmethod
+    def _booked(state: RunState, notes: list[str]) -> dict[str, Any]:
+        record = state.folder.record
+        fetch = f"It runs at {record['site']}. 'oarnight fetch {record['id']}' brings back the files that it writes."
+        return {
+            "record": record,
+            "directory": str(state.folder),
+            "receipt": receipt(state, [fetch, *notes]),
+            "picture": mirror.picture(state.folder, None, None, ""),
+        }
+
+    def look(self, runs: dict[str, dict[str, int] | None], pattern: str) -> dict[str, Any]:
+        problems: list[str] = []
+        present = [find(self._state, run_id) for run_id in runs if (self._state / "runs" / run_id).is_dir()]
+        states = survey(present, problems)
+        if len(states) < len(present):
+            raise errors.DamagedRun(" ".join(problems))
+        print(*problems, sep="\n", file=sys.stderr)
+        return {s.folder.id: mirror.picture(s.folder, s.job, runs[s.folder.id], pattern) for s in states}
+
+    def cancel(self, run_id: str) -> bool:
+        return actions.cancel(find(self._state, run_id))
+
+    def resume(self, run_id: str, **options: Any) -> dict[str, Any]:
+        folder = find(self._state, run_id)
+        if options["update_code"] and look(folder).status not in LIVE:
+            self._unpack(run_id)
+        return self._booked(*actions.resume(folder, **options))
+
+    def deploy(self, restrict_to: str | None) -> list[str]:
+        problems: list[str] = []
+        backlog.deploy(self._state, problems, restrict_to)
+        return problems
+
+    def withdraw(self, run_id: str, even_if_booked: bool = False) -> bool:
+        """Forget a run that has never had a job, because another site has taken it."""
+        folder = find(self._state, run_id)
+        if even_if_booked:
+            actions.cancel(folder)
+        with folder.claim():
+            history = look(folder).history
+            if not even_if_booked and (history.jobs or not is_in_backlog(history)):
+                return False
+            folder.path.rename(doomed := folder.path.with_name(f".{run_id}.withdrawn"))
+        for directory in (doomed, self._workspace(run_id)):
+            shutil.rmtree(directory)
+        return True
+
+    def remove(self, run_id: str) -> str | None:
+        kept = removal.remove(find(self._state, run_id)) if (self._state / "runs" / run_id).is_dir() else None
+        return (
+            ", ".join(
+                str(place) for place in (kept, self._workspace(run_id)) if place and os.path.exists(place)
+            )
+            or None
+        )
+
+    def report(self, run_id: str) -> str:
+        from dask_oarnight.report.page import render
+
+        return render(look(find(self._state, run_id)))
+
+    def commands(self, run_id: str) -> dict[str, Any]:
+        from dask_oarnight.campaigns.ledger import Ledger
+
+        folder = find(self._state, run_id)
+        ledger = Ledger(folder, folder.history())
+        return {"json": ledger.to_json(), "story": list(ledger.story())}
+
+    def free_port(self) -> int:
+        import socket
+
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            return int(probe.getsockname()[1])
+
+    def fetch(self, run_id: str, known: dict[str, list[int]]) -> dict[str, list[Any]]:
+        """By path here: where the file belongs on the user's machine, and its size and date."""
+        folder, workspace = find(self._state, run_id), self._workspace(run_id)
+        root, shipped = str(workspace / "root"), files.read_json(workspace / "shipped.json")
+        places = {
+            path: ["project", path.removeprefix(root)]
+            for path in shipment.files_under(root)
+            if signature(path) != shipped.get(path.removeprefix(root))
+        }
+        for snapshot in map(Snapshot, sorted((folder.path / "code").iterdir())):
+            beside = (path for path in snapshot.written_files() if path.startswith(snapshot.tree + root))
+            places |= {
+                path: ["project", path.removeprefix(snapshot.tree + root)]
+                for path in beside
+                if os.path.isfile(path)
+            }
+        places |= {str(path): ["run", str(path.relative_to(folder.path))] for path in _kept_in(folder)}
+        news = {
+            path: [*place, signature(path)]
+            for path, place in places.items()
+            if signature(path) != known.get(path)
+        }
+        self.outgoing = list(news)
+        return news
+
+
+def _kept_in(folder: RunFolder) -> list[Path]:
+    return [path for path in (*removal.beside_ours(folder), folder.report) if path.is_file()]
+
+
+def main() -> None:
+    answer_stream = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    question = json.loads(sys.stdin.buffer.readline())
+    if question["verbose"]:
+        logging.getLogger("dask_oarnight").addHandler(logging.StreamHandler())
+        logging.getLogger("dask_oarnight").setLevel(logging.DEBUG)
+    outgoing = None
+    try:
+        site = Site(question["state"])
+        handler: Callable[..., Any] | None = getattr(site, question["op"], None)
+        if question["protocol"] != PROTOCOL or handler is None:
+            raise Refused(
+                f"{question['site']} has another release of dask-oarnight. Run 'oarnight setup {question['site']}'."
+            )
+        answer, outgoing = {"answer": handler(**question["arguments"])}, site.outgoing
+    except (OARNightError, OSError) as error:
+        kinds = (kind.__name__ for kind in type(error).__mro__ if kind is not errors.Elsewhere)
+        answer = {
+            "error": str(error),
+            "kind": next((kind for kind in kinds if hasattr(errors, kind)), "OARNightError"),
+        }
+    with answer_stream:
+        answer_stream.write(b"\n" + ANSWER_MARK + json.dumps(answer).encode() + b"\n")
+        if outgoing is not None:
+            shipment.pack(outgoing, answer_stream)

@@ -1,0 +1,60 @@
+"""Packs files for a site, and unpacks them. Paths in an archive mirror the sender's absolute paths."""
+
+import os
+import shutil
+import tarfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO
+
+from dask_oarnight.errors import OARNightError
+from dask_oarnight.runs.program import Program, editable_projects
+from dask_oarnight.runs.selection import select
+
+
+def files_under(path: str) -> Iterator[str]:
+    if not os.path.isdir(path):
+        yield path
+    for directory, folders, names in os.walk(path):
+        folders[:] = [name for name in folders if name != "__pycache__"]
+        yield from (found for name in names if os.path.isfile(found := os.path.join(directory, name)))
+
+
+def code_of(program: Program, state_directory: Path) -> tuple[list[str], list[str]]:
+    """The folders that the program imports from, and the files that a booking here would freeze."""
+    editable = [path for paths in editable_projects(program.package_path).values() for path in paths]
+    roots = list(dict.fromkeys([*program.code_path, *editable]))
+    return roots, select(program.script, roots, leave_out=str(state_directory)).files
+
+
+def pack(paths: Iterable[str], output: IO[bytes]) -> None:
+    with tarfile.open(fileobj=output, mode="w|", dereference=True) as archive:
+        for path in dict.fromkeys(paths):
+            archive.add(path, recursive=False)
+
+
+def members(stream: IO[bytes]) -> Iterator[tuple[str, tarfile.TarInfo, IO[bytes]]]:
+    """Each plain file of the archive, with the absolute path that it had."""
+    with tarfile.open(fileobj=stream, mode="r|") as archive:
+        for member in archive:
+            if ".." in member.name.split("/"):
+                raise OARNightError(f"The archive holds a path that leaves its folder: {member.name!r}.")
+            if member.isfile() and (content := archive.extractfile(member)):
+                yield "/" + member.name.lstrip("/"), member, content
+
+
+def write(target: str, member: tarfile.TarInfo, content: IO[bytes]) -> None:
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    with open(target, "wb") as file:
+        shutil.copyfileobj(content, file)
+    os.chmod(target, member.mode & 0o755 | 0o600)
+    os.utime(target, (member.mtime, member.mtime))
+
+
+def unpack(stream: IO[bytes], root: str) -> list[str]:
+    """Returns the paths as the sender had them."""
+    paths = []
+    for path, member, content in members(stream):
+        write(root + path, member, content)
+        paths.append(path)
+    return paths
