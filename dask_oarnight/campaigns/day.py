@@ -1,0 +1,67 @@
+"""A campaign by day: its share of a node, its driver script, and what can be checked before booking."""
+
+import os
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from dask_oarnight.booking.submit import Application
+from dask_oarnight.config import Resolved
+from dask_oarnight.errors import BadInput
+from dask_oarnight.request import Request
+from dask_oarnight.runs import files
+from dask_oarnight.runs.creation import Campaign
+from dask_oarnight.runs.program import Program
+
+_DRIVER = "from dask_oarnight.campaigns import work\n\nwork({kind!r})\n"
+
+
+def pack(resolved: Resolved, cores: int, gpus: int | None) -> tuple[Resolved, tuple[int, int]]:
+    """The request, with GPUs if only the command's share was given; and that share."""
+    request = resolved.request
+    if gpus and request.gpus is None:
+        request = replace(request, gpus=gpus)
+    if gpus and gpus > (request.gpus or 0):
+        raise BadInput(f"A command's {gpus} GPUs do not fit in a node's {request.gpus}. Raise --gpus.")
+    if request.cores and cores > request.cores and not request.gpus:
+        raise BadInput(f"A command's {cores} cores do not fit in a node's {request.cores}. Raise --cores.")
+    return replace(resolved, request=request), (cores, gpus or int(bool(request.gpus)))
+
+
+def check_syntax(request: Request, line: str) -> None:
+    shell = request.shebang[2:].split()
+    try:
+        result = subprocess.run([*shell, "-n"], input=os.fsencode(line), capture_output=True)
+    except OSError as error:
+        raise BadInput(f"shebang: {shell[0]} cannot run: {error.strerror}. Name another shell.") from None
+    if result.returncode:
+        complaint = " ".join(result.stderr.decode(errors="replace").splitlines()[:1])
+        raise BadInput(f"The command is not valid shell ({complaint}): {line[:200]}")
+
+
+@contextmanager
+def application(
+    resolved: Resolved,
+    kind: str,
+    task_size: tuple[int, int],
+    attachments: Mapping[str, str],
+    arguments: Sequence[str],
+    code: Sequence[str] = (),
+) -> Iterator[Application]:
+    """``arguments`` are only for people to read, so they hold no secret. ``code`` names folders to freeze."""
+    request = resolved.request
+    with TemporaryDirectory() as nowhere:
+        state = Path(nowhere if request.dry_run else str(request.state_directory))
+        # In a folder of its own, so that nothing else is frozen with it.
+        script = state / "drivers" / kind / f"{kind}.py"
+        state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        script.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not script.exists():
+            files.publish(script, _DRIVER.format(kind=kind))
+        program = Program.of_script(script)
+        code_path = list(dict.fromkeys([*program.code_path, *code]))
+        program = replace(program, argv=[kind, *arguments], code_path=code_path)
+        yield Application(resolved, program, campaign=Campaign(kind, task_size, attachments))

@@ -1,0 +1,175 @@
+"""Runs one process for a task: with its own output, its share of the node, and its part in the clean stop."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import psutil
+from distributed import get_worker
+
+from dask_oarnight.campaigns import guard
+from dask_oarnight.errors import OARNightError
+from dask_oarnight.night.children import how_it_ended
+from dask_oarnight.night.context import Session, session
+from dask_oarnight.night.roster import node_of
+from dask_oarnight.runs import files
+
+_THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+# When a whole job is killed, its processes go one by one. One that goes first has not failed.
+_LAST_BREATH = 2
+
+
+class CommandFailed(OARNightError):
+    """Raised in the task, so that other nodes try it and a faulty one is found out."""
+
+
+def own_session() -> Session:
+    if own := session():
+        return own
+    raise OARNightError(
+        "A campaign runs only inside its job. Book it with 'oarnight sweep' or 'oarnight sacred'."
+    )
+
+
+def own_node() -> str:
+    return node_of(get_worker().name)
+
+
+class _Guard:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> None:
+        with self._lock:
+            if not self._process or self._process.poll() is not None:
+                command = [sys.executable, "-I", "-S", guard.__file__]
+                self._process = subprocess.Popen(command, 0, stdin=subprocess.PIPE, start_new_session=True)
+
+    def tell(self, sign: bytes, leader: int) -> None:
+        with self._lock, suppress(OSError):
+            assert self._process
+            assert self._process.stdin
+            self._process.stdin.write(b"%b%d\n" % (sign, leader))
+
+
+_guard = _Guard()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    # Negative for a signal, as in subprocess.
+    code: int
+    duration: float
+    # Whatever its status, a process that was told to stop has not finished.
+    stopped: bool
+
+    @property
+    def exit_code(self) -> int:
+        return self.code if self.code >= 0 else 128 - self.code
+
+    def failure(self, output: str) -> CommandFailed:
+        last_words = files.tail(Path(f"{output}.err"), 1)[-200:]
+        ending = how_it_ended(self.code)
+        return CommandFailed(f"{ending} on {own_node()}: {last_words}".removesuffix(": "))
+
+
+class Execution:
+    """One try. With ``strays``, the stop also reaches the children that have left the process's session."""
+
+    def __init__(self, strays: bool) -> None:
+        self._own, self._strays = own_session(), strays
+        self._lock = threading.Lock()
+        self._told = threading.Event()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._sessions: set[int] = set()
+        self._own.add_callback(self._stop)
+
+    @property
+    def too_late(self) -> bool:
+        return self._told.is_set()
+
+    def _stop(self) -> None:
+        with self._lock:
+            self._told.set()
+            if self._process and (family := _family(self._process.pid)):
+                self._sessions.add(self._process.pid)
+                for member in family if self._strays else ():
+                    with suppress(OSError):
+                        self._sessions.add(os.getsid(member))
+                self._sessions.discard(os.getsid(0))
+                for leader in self._sessions:
+                    _guard.tell(b"+", leader)
+                guard.send(guard.groups_in(self._sessions), signal.SIGTERM)
+
+    def run(self, command: Sequence[str], output: str, variables: Mapping[str, str]) -> Outcome:
+        """``output`` is the path of its two files, without ``.out`` and ``.err``."""
+        cores = str(self._own.folder.record["task_size"][0])
+        # A worker holds these at 1, unless the user chose otherwise.
+        pools = {name: cores for name in _THREAD_POOLS if os.environ.get(name) == "1"}
+        environment = {
+            **os.environ,
+            **pools,
+            "OARNIGHT_NODE": own_node(),
+            "OARNIGHT_CORES": cores,
+            **variables,
+        }
+        _guard.start()
+        with _fresh(f"{output}.out") as stdout, _fresh(f"{output}.err") as stderr, self._lock:
+            if self.too_late:
+                return Outcome(-signal.SIGTERM, 0, stopped=True)
+            began = time.monotonic()
+            self._process = process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+                cwd=self._own.plan.directory,
+                env=environment,
+                start_new_session=True,
+            )
+            _guard.tell(b"+", process.pid)
+        code = process.wait()
+        with self._lock:
+            self._process, stopped = None, bool(self._sessions)
+        # The shell dies at once, while its children may be saving their state.
+        while stopped and guard.groups_in(self._sessions):
+            time.sleep(0.1)
+        duration = round(time.monotonic() - began, 3)
+        for leader in {process.pid, *self._sessions}:
+            _guard.tell(b"-", leader)
+        if not stopped and code in (-signal.SIGTERM, -signal.SIGKILL):
+            stopped = self._told.wait(_LAST_BREATH)
+        return Outcome(code, duration, stopped)
+
+
+def _family(pid: int) -> list[int]:
+    """The process and its descendants; nothing if it has ended."""
+    with suppress(psutil.Error):
+        parent = psutil.Process(pid)
+        children = parent.children(recursive=True)
+        if parent.status() != psutil.STATUS_ZOMBIE:
+            return [pid, *(child.pid for child in children)]
+    return []
+
+
+def _fresh(path: str) -> BinaryIO:
+    """A new file. What the try before wrote there is moved aside."""
+    try:
+        return open(path, "xb", 0)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+    except FileExistsError:
+        # Opened, since NFS may answer a stat with the size that it saw earlier.
+        with open(path, "rb") as earlier:
+            if earlier.read(1):
+                os.replace(path, f"{path}.previous")
+    return open(path, "wb", 0)
