@@ -7,7 +7,6 @@ import signal
 import sys
 from pathlib import Path
 from typing import Any, NoReturn
-from unittest import mock
 
 from dask_oarnight.campaigns.databases import Database, Document
 from dask_oarnight.campaigns.sacred_queue import Queue
@@ -68,12 +67,15 @@ def _load(path: str, name: str) -> Any:
         sys.exit(f"{path} is not a Python file.")
     module = importlib.util.module_from_spec(spec)
     sys.modules.setdefault(module_name, module)
-    with mock.patch.multiple(kind, run=refuse_to_run, run_commandline=refuse_to_run):
-        try:
-            spec.loader.exec_module(module)
-            experiment = chosen(vars(module)) or chosen(runpy.run_path(path, run_name="__main__"))
-        except _Found as found:
-            experiment = found.args[0]
+    stock = kind.run, kind.run_commandline
+    kind.run = kind.run_commandline = refuse_to_run
+    try:
+        spec.loader.exec_module(module)
+        experiment = chosen(vars(module)) or chosen(runpy.run_path(path, run_name="__main__"))
+    except _Found as found:
+        experiment = found.args[0]
+    finally:
+        kind.run, kind.run_commandline = stock
     return experiment or sys.exit(f"{path} defines no Sacred experiment {name!r} at its top level.")
 
 

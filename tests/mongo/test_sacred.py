@@ -52,8 +52,8 @@ from trial import ex
 
 ex.observers.append(MongoObserver(os.environ["URL"], db_name=sys.argv[1]))
 for config in json.loads(sys.argv[2]):
-    priority = config.pop("priority", None)
-    ex.run(config_updates=config, named_configs=["wide"], options={"--queue": True, "--priority": priority})
+    options = {"--queue": True, "--force": True, "--priority": config.pop("priority", None)}
+    ex.run(config_updates=config, named_configs=["wide"], options=options)
 """
 
 
