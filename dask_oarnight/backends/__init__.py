@@ -1,10 +1,12 @@
 """Batch systems. Nothing outside this package knows which one it is talking to."""
 
+import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from dask_oarnight.backends.base import Backend
-from dask_oarnight.errors import BackendDown, OARNightError, Refused
+from dask_oarnight.errors import OARNightError, Refused
 
 _WAY_OUT = (
     "Run this on the cluster's frontend, or rehearse on this machine with backend='local' (--backend local)."
@@ -20,24 +22,29 @@ def detect(choice: str, required: bool = True) -> str:
         if required and command and not shutil.which(command):
             raise Refused(f"No batch system was found: {command} is not on PATH. {_WAY_OUT}")
         return choice
-    found = [name for name, command in _SUBMIT_COMMANDS.items() if shutil.which(command)]
-    if "slurm" in found and "pbs" in found and not _is_really_pbs():
-        found.remove("pbs")
+    found = _installed()
     if not found and required:
         raise Refused(f"No batch system was found: oarsub, sbatch and qsub are not on PATH. {_WAY_OUT}")
-    if len(found) < 2:
-        return found[0] if found else "oar"
     # A site that has changed batch systems often keeps the commands of the old one.
-    complaints = []
-    for name in found:
-        try:
+    for name in found if required and len(found) > 1 else ():
+        with suppress(OARNightError):
             load(name, Path()).own_jobs()
             return name
-        except OARNightError as error:
-            complaints.append(str(error))
-    if required:
-        raise BackendDown(f"No batch system answers. {' '.join(complaints)} Try again, or set backend.")
-    return found[0]
+    # If it is broken, its own words will say so as soon as it is used.
+    return found[0] if found else "oar"
+
+
+def _installed() -> list[str]:
+    """In the order of PATH."""
+    found = {
+        name: None
+        for directory in os.get_exec_path()
+        for name, command in _SUBMIT_COMMANDS.items()
+        if shutil.which(command, path=directory)
+    }
+    if "slurm" in found and "pbs" in found and not _is_really_pbs():
+        del found["pbs"]
+    return list(found)
 
 
 def _is_really_pbs() -> bool:

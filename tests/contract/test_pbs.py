@@ -1,0 +1,67 @@
+"""What PBS leaves to us: it has no deadline, and takes no job from a node."""
+
+import time
+
+import pytest
+from support.pbs import PbsTestbed
+from support.site import until
+
+
+@pytest.fixture
+def testbed(tmp_path):
+    with PbsTestbed("openpbs", tmp_path) as testbed:
+        yield testbed
+
+
+def start_late(testbed, script, seconds_left, *flags):
+    """Keep the job queued, and move its window back rather than wait for it to pass."""
+    site, busy = testbed.site(), testbed.server.spool / "busy"
+    busy.touch()
+    run = site.submit(script, "--reservation", "+1s", "--cores", 1, *flags)
+    folder, end = site.folder(run), int(time.time()) + seconds_left
+    for kind, event in folder.history().current.events.items():
+        assert event["latest_end"] > end
+        details = {key: value for key, value in event.items() if key not in ("time", "event", "attempt")}
+        folder.journal("day").record(kind, 1, **details | {"latest_end": end})
+    busy.unlink()
+    return site, run, end
+
+
+def test_a_job_that_starts_late_ends_with_its_window(testbed):
+    script = "from dask_oarnight import current_run\nprint([current_run().deadline.timestamp()])"
+    site, run, end = start_late(testbed, script, 200, "--stop-margin", "20s")
+    site.finish(run)
+    assert site.printed(run) == [end - 20]
+
+
+def test_a_job_that_starts_after_its_window_runs_nothing(testbed):
+    site, run, _ = start_late(testbed, "open('ran', 'w')", -1)
+    assert "after the end of its window" in site.finish(run, "TIMED_OUT")["reason"]
+    until(lambda: not testbed.live_jobs())
+    assert not (site.directory / "ran").exists()
+
+
+def test_a_run_whose_job_is_deleted_does_not_go_on(testbed):
+    site = testbed.site()
+    script = "import gate\ngate.mark('waiting')\ngate.wait_for('nothing')"
+    run = site.submit(script, "--cores", 1, "--max-attempts", 2)
+    site.await_file("waiting")
+    site.run("qdel", site.folder(run).history().current.job_id)
+    until(lambda: not testbed.live_jobs())
+    assert len(site.finish(run, "CANCELLED")["attempts"]) == 1
+
+
+def test_with_no_route_the_user_is_told_and_deploy_books_the_next_attempt(testbed):
+    site = testbed.site()
+    site.stand_in("ssh", "echo 'Permission denied (publickey).' >&2; exit 255")
+    site.write("script.py", "from dask_oarnight import current_run\ncurrent_run().interrupt('more')")
+    receipt = site.oarnight("submit", *site.flags, "--cores", 1, "--max-attempts", 2, "script.py").stdout
+    assert "NOTHING WILL BOOK THE NEXT ATTEMPT" in receipt
+
+    until(lambda: not testbed.live_jobs())
+    status = site.status("last")
+    assert status["status"] == "QUEUED"
+    assert "Bad UID for job execution). Run 'oarnight deploy'" in status["reason"]
+    (testbed.server.spool / "busy").touch()
+    site.oarnight("deploy")
+    assert site.status("last")["status"] == "BOOKED"

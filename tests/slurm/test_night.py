@@ -1,0 +1,89 @@
+"""Jobs that run on real Slurm."""
+
+import pytest
+from support.site import ROOT, until
+from support.slurm import NODES
+
+from dask_oarnight.night.plan import Plan
+
+
+def test_the_readmes_example_runs_unchanged(slurm, testbed):
+    slurm.write("grid_search.py", (ROOT / "docs/examples/grid_search.py").read_text())
+    settings = {"RESERVATION": "now", "WALLTIME": "10m", "PROCESSES": "1"}
+    slurm.run(
+        "python", "grid_search.py", env={f"DASK_JOBQUEUE__OARNIGHT__{k}": v for k, v in settings.items()}
+    )
+    (run,) = slurm.runs()
+    status = slurm.finish(run.id)
+    assert (status["backend"], status["attempts"][0]["nodes"], status["warnings"]) == ("slurm", NODES, [])
+    assert "Best: C=" in slurm.log(run.id)
+    assert Plan.read(run, 1).nodes == {node: [4, 8000 * 2**20] for node in NODES}
+    until(lambda: not testbed.live_jobs())
+
+    # By morning Slurm knows nothing of the job.
+    testbed.call("down")
+    testbed.call("up")
+    assert slurm.status(run.id) == status
+
+
+@pytest.mark.timeout(900)
+def test_verify_passes(slurm, testbed):
+    slurm.stand_in("nvidia-smi", "echo 'GPU 0: none'; echo 'GPU 1: none'")
+    results = slurm.json("verify")
+    assert [result["result"] for result in results] == ["passed"] * 9, results
+    until(lambda: not testbed.live_jobs())
+
+
+def test_a_lost_node_does_not_restart_the_job(slurm, testbed):
+    script = """
+        import json, os, socket, time
+        from distributed import Client
+        from dask_oarnight import current_run
+        import gate
+
+        with Client() as client:
+            hosts = lambda: sorted(client.run(socket.gethostname).values())
+            loaded = sorted(client.run(lambda: os.environ["LOADED"]).values())
+            gate.tally("starts", current_run().deadline.timestamp())
+            gate.mark("ready")
+            while len(client.nthreads()) == 3:
+                time.sleep(0.1)
+            print(json.dumps([loaded, hosts(), sum(client.gather(client.map(abs, range(10))))]))
+    """
+    flags = ["--nodes", 3, "--cores", 1, "--walltime", "570s", "--stop-margin", "20s"]
+    run = slurm.submit(script, *flags, "--job-script-prologue", "export LOADED=$LOADED$(hostname)")
+    slurm.await_file("ready")
+    job = testbed.job(*testbed.live_jobs())
+    testbed.root("scontrol", "update", "NodeName=node3", "State=DOWN", "Reason=test")
+
+    slurm.finish(run)
+    assert slurm.printed(run) == [NODES, NODES[:2], 45]
+    # Slurm rounds the walltime up to minutes, so only it can have told this end.
+    assert [float(line) for line in slurm.lines("starts")] == [int(job["EndTime"]) - 20]
+
+
+WAITING = """
+    import os
+    from dask_oarnight import current_run
+    import gate
+
+    current_run().on_interrupt(lambda: gate.mark("saved"))
+    gate.mark("waiting")
+    gate.wait_for("saved")
+"""
+
+
+def test_the_early_signal_tells_of_a_limit_that_was_cut(slurm, testbed):
+    run = slurm.submit(WAITING, "--cores", 1, "--walltime", "1h", "--stop-margin", "10m")
+    slurm.await_file("waiting")
+    testbed.root("scontrol", "update", f"JobId={testbed.live_jobs()[0]}", "TimeLimit=8")
+    assert "SIGUSR2" in slurm.finish(run, "INTERRUPTED")["reason"]
+    assert (slurm.directory / "saved").exists()
+
+
+def test_a_run_whose_job_is_scancelled_does_not_go_on(slurm, testbed):
+    run = slurm.submit(WAITING, "--cores", 1, "--max-attempts", 2)
+    slurm.await_file("waiting")
+    slurm.run("scancel", slurm.folder(run).history().current.job_id)
+    until(lambda: not testbed.live_jobs())
+    assert len(slurm.finish(run, "CANCELLED")["attempts"]) == 1
