@@ -76,6 +76,28 @@ class QueueingBackend(Backend):
         )
 
 
+def suitable(machines: Sequence[Machine], request: Request) -> list[Machine]:
+    """Slurm and PBS may accept a job that no node can run, and keep it for ever."""
+    found = [machine for machine in machines if machine.suits(request)]
+    if machines and not found:
+        asked = _size(request.cores or 1, request.gpus or 0, request.memory)
+        sizes = sorted({(m.cores, m.gpus, m.memory or 0) for m in machines}, reverse=True)
+        raise Refused(
+            f"No node in service has {asked}. They have {' or '.join(_size(*size) for size in sizes[:4])}. "
+            "Lower cores, gpus or memory, or name another queue."
+        )
+    return found
+
+
+def _size(cores: int, gpus: int, memory: int | None) -> str:
+    parts = [
+        text.count(cores, "core"),
+        gpus and text.count(gpus, "GPU"),
+        memory and f"{memory / 2**30:.1f} GiB",
+    ]
+    return ", ".join(str(part) for part in parts if part)
+
+
 def short_name(host: str) -> str:
     return host.partition(".")[0]
 

@@ -7,6 +7,7 @@ from support.pbs_stand_in import CAPTURES, captured
 
 from dask_oarnight.backends.base import Node, OverLimit
 from dask_oarnight.backends.pbs import PbsBackend, answers
+from dask_oarnight.backends.queueing import Machine
 from dask_oarnight.errors import BackendDown, BadInput, Refused
 
 
@@ -57,6 +58,12 @@ def test_a_bad_node_is_left_out_by_naming_the_others(openpbs, submission):
         openpbs, submission(("node1.site",), cores=1)
     )
     assert "-l select=1:ncpus=1:ompthreads=1" in header(openpbs, submission(("elsewhere",), cores=1))
+
+
+def test_the_vnodes_of_a_host_add_up():
+    listing = json.loads((CAPTURES / "openpbs/pbsnodes.json").read_text())
+    listing["nodes"]["node2"]["resources_available"] |= {"host": "node1", "ngpus": 1}
+    assert answers.machines(json.dumps(listing), None) == [Machine("node1", 4, 2 * 24681184 * 1024, 1)]
 
 
 def test_whole_nodes_of_unknown_size_are_refused(torque, submission):
@@ -163,7 +170,8 @@ def test_behind_moab_its_own_commands_are_used(torque, commands, submission):
     commands.answer("qstat -f -x 9999", captured("torque/status.txt", "qstat -f -x 9999.front"))
     commands.answer("checkjob 9999", stdout="job 9999\n\nAName: night.id.1\nState: Idle \n")
     commands.answer("canceljob 9999")
-    assert torque.submit(job := submission(cores=2)) == "9999"
+    job = submission(cores=2)
+    assert torque.submit(job) == "9999"
     torque.attach_hook(job, "9999")
     assert "-l depend=afterany:9999" in commands.calls[-1]
     assert torque.query(["9999"])["9999"].phase == "waiting"

@@ -80,10 +80,12 @@ def test_a_silent_controller_does_not_end_jobs(commands):
         ("COMPLETING|None|N/A", True),
         ("COMPLETING|TimeLimit|N/A", False),
         ("COMPLETING|None|1798196070", False),
+        ("NODE_FAIL|NodeDown|N/A", False),
         ("RUNNING|None|N/A", False),
     ],
 )
 def test_only_a_scancel_counts_as_one(line, deleted):
+    """All but the last are what Slurm 22.05 told a job that had just got SIGTERM."""
     assert answers.was_cancelled(line) is deleted
 
 

@@ -1,6 +1,7 @@
 """What PBS leaves to us: it has no deadline, and takes no job from a node."""
 
 import time
+from datetime import datetime, timezone
 
 import pytest
 from support.pbs import PbsTestbed
@@ -17,7 +18,7 @@ def start_late(testbed, script, seconds_left, *flags):
     """Keep the job queued, and move its window back rather than wait for it to pass."""
     site, busy = testbed.site(), testbed.server.spool / "busy"
     busy.touch()
-    run = site.submit(script, "--reservation", "+1s", "--cores", 1, *flags)
+    run = site.submit(script, "--reservation", datetime.now(timezone.utc).isoformat(), "--cores", 1, *flags)
     folder, end = site.folder(run), int(time.time()) + seconds_left
     for kind, event in folder.history().current.events.items():
         assert event["latest_end"] > end

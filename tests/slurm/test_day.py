@@ -57,6 +57,10 @@ BadNodes(pathlib.Path(sys.argv[1])).add(sys.argv[2], "a test says so")
     [
         (["--queue", "shrot"], "no partition 'shrot'. Did you mean 'short'?"),
         (["--queue", "short", "--walltime", "1h"], "allows 30 min, not 1 h. Give walltime='0:30'"),
+        (
+            ["--memory", "1TiB"],
+            "has 1 core, 1024.0 GiB. They have 4 cores, 2 GPUs, 7.8 GiB or 4 cores, 7.8 GiB.",
+        ),
         (["--gpus", "1", "--nodes", "3"], "2 in service match"),
         (["--job-extra-directives", "--constraint=nosuch"], "Invalid feature specification"),
     ],

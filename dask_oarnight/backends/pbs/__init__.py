@@ -91,7 +91,7 @@ class PbsBackend(QueueingBackend):
             raise BackendDown(f"The answer of pbsnodes cannot be read: {error!r}") from None
         if not listed:
             raise BackendDown("pbsnodes lists no node in service")
-        return [machine for machine in listed if machine.suits(request)]
+        return queueing.suitable(listed, request)
 
     def planning(self, request: Request, period: Period, excluded: Collection[str]) -> Planning:
         return self._planning(self._machines(request), excluded)

@@ -3,7 +3,7 @@
 import json
 import re
 import subprocess
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timezone
 from typing import Any
@@ -150,25 +150,27 @@ def machines(output: str, queue: str | None) -> list[Machine]:
     """The hosts in service, from ``pbsnodes``. Raises ``ValueError`` if it cannot be read."""
     if not output.lstrip().startswith("{"):
         return [
-            Machine(
-                n["name"],
-                int(n["np"]),
-                None,
-                int(n.get("gpus") or 0),
-                n["state"] == "free" and "jobs" not in n,
-            )
+            Machine(n["name"], int(n["np"]), None, int(n.get("gpus") or 0), _is_idle(n))
             for n in _xml(output)
             if not _OUT_OF_SERVICE.search(n["state"])
         ]
-    found = []
-    for name, node in _json(output).get("nodes", {}).items():
-        has = node["resources_available"]
-        if not _OUT_OF_SERVICE.search(node["state"]) and (not queue or node.get("queue", queue) == queue):
-            sizes = int(has.get("ncpus", 0)), _bytes(has.get("mem")) or None, int(has.get("ngpus", 0))
-            found.append(
-                Machine(has.get("host", name), *sizes, node["state"] == "free" and "jobs" not in node)
-            )
-    return found
+    # A host may be split into several vnodes, one per socket or per GPU.
+    hosts = defaultdict(list)
+    for name, vnode in _json(output).get("nodes", {}).items():
+        if not _OUT_OF_SERVICE.search(vnode["state"]) and (not queue or vnode.get("queue", queue) == queue):
+            hosts[vnode["resources_available"].get("host", name)].append(vnode)
+    return [_host(name, vnodes) for name, vnodes in hosts.items()]
+
+
+def _is_idle(node: Record) -> bool:
+    return node["state"] == "free" and not node.get("jobs")
+
+
+def _host(name: str, vnodes: Sequence[Record]) -> Machine:
+    shares = [vnode["resources_available"] for vnode in vnodes]
+    cores, gpus = (sum(int(share.get(key, 0)) for share in shares) for key in ("ncpus", "ngpus"))
+    memory = sum(_bytes(share.get("mem")) for share in shares)
+    return Machine(name, cores, memory or None, gpus, all(map(_is_idle, vnodes)))
 
 
 def granted_nodes(node_file: Sequence[str], record: Record, cores_per_line: int) -> list[Node]:

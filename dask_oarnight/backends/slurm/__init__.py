@@ -74,8 +74,8 @@ class SlurmBackend(QueueingBackend):
         return [p for p in known if p.is_default and any(m.suits(request) for m in p.machines)] or known
 
     def planning(self, request: Request, period: Period, excluded: Collection[str]) -> Planning:
-        machines = {m.name: m for p in self._partitions(request) for m in p.machines if m.suits(request)}
-        return self._planning(machines.values(), excluded)
+        machines = {m.name: m for p in self._partitions(request) for m in p.machines}
+        return self._planning(queueing.suitable(list(machines.values()), request), excluded)
 
     def _options(self, submission: Submission) -> list[Option]:
         excluded = list(submission.window.excluded)

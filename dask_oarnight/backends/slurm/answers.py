@@ -103,7 +103,7 @@ def accounted_jobs(output: str) -> dict[str, Job]:
 
 
 def was_cancelled(output: str) -> bool:
-    """While a job's processes live, its state hides why it ends. So the other causes are ruled out."""
+    """While a job's processes live, its state may not say why it ends. So the other causes are ruled out."""
     return any(
         state in ("COMPLETING", "CANCELLED") and reason == "None" and not _epoch(preempted)
         for state, reason, preempted in _rows(output, 3)
