@@ -105,7 +105,7 @@ def reconcile(states: Iterable[RunState], problems: list[str]) -> None:
             if live[0].folder.is_mirror:
                 _refresh_mirrors(live)
             else:
-                _reconcile(backend_of(live[0].folder), live)
+                _reconcile(backend_of(live[0].folder), live, problems)
         except OARNightError as error:
             problems.append(f"The batch system did not answer, so this is what the run folders know. {error}")
         except OSError as error:
@@ -119,7 +119,7 @@ def _refresh_mirrors(states: list[RunState]) -> None:
         state.history, state.job = state.folder.history(), job
 
 
-def _reconcile(backend: Backend, states: list[RunState]) -> None:
+def _reconcile(backend: Backend, states: list[RunState], problems: list[str]) -> None:
     if unanswered := [state for state in states if state.history.current.unanswered]:
         by_name = {job.name: job for job in backend.own_jobs()}
         for state in unanswered:
@@ -127,6 +127,12 @@ def _reconcile(backend: Backend, states: list[RunState]) -> None:
     with_jobs = [(job_id, state) for state in states if (job_id := state.history.current.job_id)]
     jobs = backend.query({job_id for job_id, _ in with_jobs}) if with_jobs else {}
     for job_id, state in with_jobs:
+        attempt = state.history.current
+        # OAR 2 answers a failed query as if the job did not exist. To believe it would cancel the night.
+        expected = time.time() < (attempt.end or 0) and "cancelled" not in attempt.events
+        if job_id not in jobs and expected and backend.remembers_jobs:
+            problems.append(f"{backend.title} did not answer about job {job_id}, so this is what its folder knows.")
+            continue
         job = jobs.get(job_id) or Job(
             job_id, None, "ended", reason=f"{backend.title} no longer knows job {job_id}."
         )

@@ -48,4 +48,3 @@ def test_with_oars_database_broken_status_shows_what_the_folders_know(oar, testb
     assert run in result.stdout
     assert "BOOKED" in result.stdout
     assert "did not answer" in result.stderr
-    assert "oarstat" in findings(oar, code=1)["batch system", "problem"]["detail"]

@@ -29,7 +29,7 @@ REQUESTS = [
     (["--nodes", 3, "--cluster", "alpha"], "{cluster='alpha'}/nodes=3"),
     (["--nodes", "alpha:2,beta:2"], "{cluster='alpha'}/nodes=2+{cluster='beta'}/nodes=2"),
     (["--nodes", 4, "--cores", 3], "nodes=4/core=3"),
-    (["--nodes", 2, "--gpus", 1], "nodes=2/gpu=1"),
+    (["--nodes", 2, "--gpus", 1], "{gpu > 0}/nodes=2/gpu=1"),
     (["--nodes", 3, "--properties", "cluster != 'alpha'"], "{cluster != 'alpha'}/nodes=3"),
 ]
 

@@ -221,7 +221,7 @@ def test_a_broken_configuration_is_an_error_that_shows_no_password(
     monkeypatch.setattr("grid5000.Grid5000", lambda **_: pytest.fail("A client was made."))
     path = tmp_path / ".python-grid5000.yaml"
     path.unlink() if content is None else path.write_text(content)
-    with pytest.raises(BadInput, match="python-grid5000.yaml") as refusal:
+    with pytest.raises(BadInput, match=r"python-grid5000\.yaml") as refusal:
         backend.own_jobs()
     assert "hunter2" not in str(refusal.value)
 

@@ -36,8 +36,7 @@ def _environment(**changes: str) -> dict[str, str]:
 def _ask(*command: str) -> Any:
     result = call(command, _environment())
     try:
-        # When a query fails in its database, OAR 2 says so on stderr, prints no match, and exits with 0.
-        if result.returncode == 0 and "DBD::" not in result.stderr:
+        if result.returncode == 0:
             return answers.parse_json(result.stdout)
     except ValueError:
         pass
@@ -51,6 +50,7 @@ def _selecting(job_ids: Collection[str]) -> list[str]:
 class OarBackend(Backend):
     name = "oar"
     title = "OAR"
+    remembers_jobs = True
     # The name under which the user's configuration knows this site.
     named_site: str | None = None
 
@@ -131,6 +131,9 @@ class OarBackend(Backend):
                 raise Refused(
                     f"OAR cannot apply the filter {condition!r}. Check properties. {error}"
                 ) from None
+        # OAR 2 answers a filter that it cannot parse as one that matches nothing.
+        if not matching and (own := request.properties or " ".join(commands.extras(request).conditions)):
+            raise Refused(f"No node matches {condition!r}. Check {own!r} against what 'oarnodes' lists.")
         # Grid'5000's admission rules add these conditions to every request.
         exotic, production = "exotic" in commands.job_types(request), request.queue in PRODUCTION_QUEUES
         matching = {

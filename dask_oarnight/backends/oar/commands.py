@@ -130,6 +130,8 @@ def node_filter(request: Request, excluded: Collection[str] = ()) -> str | None:
     conditions = [request.properties, node_share(request).condition, *extras(request).conditions]
     if request.cluster:
         conditions.append(f"cluster={_literal(request.cluster)}")
+    # To OAR, the cores that have no GPU make one more GPU.
+    conditions += ["gpu IS NOT NULL" for level, _ in node_share(request).levels if level == "gpu"]
     per_core = request.memory_per_core_property_name
     if request.memory and request.cores and per_core not in (None, "not_applicable"):
         conditions.append(f"{per_core}>={math.ceil(request.memory / request.cores / 2**20)}")
