@@ -37,7 +37,7 @@ def run_script(folder: RunFolder, attempt: int) -> None:
         while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
             frames = frames.tb_next
         lines = "".join(traceback.format_exception(type(error), error, frames))
-        summary = f"{type(error).__name__}: {error}".removesuffix(": ")[:300]
+        summary = " ".join(f"{type(error).__name__}: {error}".removesuffix(": ").split())[:300]
         with suppress(OSError):
             files.publish_json(
                 folder.attempt(attempt) / "error.json", {"summary": summary, "traceback": lines}

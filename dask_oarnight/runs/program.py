@@ -65,8 +65,9 @@ class Program:
         if not module and not os.path.isabs(argv[0]) and file.endswith(os.sep + argv[0]):
             directory = file[: -len(argv[0]) - 1] or os.sep
         script = os.path.realpath(file)
+        search = [os.path.join(directory, entry) for entry in sys.path]
         first = directory if module else os.path.dirname(script)
-        return cls(script, module, argv, flags, directory, *_split_path([first, *sys.path]))
+        return cls(script, module, argv, flags, directory, *_split_path([first, *search]))
 
     @classmethod
     def for_preview(cls) -> "Program":

@@ -142,9 +142,9 @@ def test_listing_filtering_cancelling_and_cleaning(local):
     long_name = "a-name-that-is-far-too-long-for-any-column-of-the-table"
     first = local.submit("", *LATER, "--name", long_name, "--experiment", "one")
     second, third = (local.submit("", *LATER, "--experiment", "two", "--cluster", "gros") for _ in range(2))
-    shutil.copytree(local.folder(first).path, broken := local.state / "runs/broken")
+    shutil.copytree(local.folder(first).path, broken := local.state / "runs/broken", symlinks=True)
     (broken / "run.json").write_text('{"format": 1')
-    shutil.copytree(broken, newer := local.state / "runs/newer")
+    shutil.copytree(broken, newer := local.state / "runs/newer", symlinks=True)
     (newer / "run.json").write_text('{"format": 99}')
 
     listing = local.oarnight("status")

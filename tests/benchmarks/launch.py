@@ -1,0 +1,131 @@
+"""Start-up, throughput and shutdown on real OAR, beside a hand-written job and stock OARCluster. Needs root."""
+
+import json
+import statistics
+import sys
+
+from timing import show
+
+from support.oar import OarTestbed
+from support.site import until
+
+ROUNDS = 5
+
+# The job's start is the moment at which OAR wrote its node file, for every contender.
+MEASURE = """
+    import json, os, sys, time
+
+    def measure(client, began, load):
+        client.wait_for_workers(12)
+        times = {"start": time.time() - began}
+        if load:
+            workers = list(client.nthreads())
+            blocks = [client.submit(os.urandom, 2**23, workers=worker, pure=False) for worker in workers]
+            client.gather([client.submit(len, block) for block in blocks])
+            began = time.time()
+            client.gather([client.submit(len, blocks, workers=worker, pure=False) for worker in workers])
+            times["transfer"], began = time.time() - began, time.time()
+            client.gather(client.map(abs, range(10_000)))
+            times["tasks"] = time.time() - began
+        return times
+
+    def job_start():
+        return os.stat(os.environ["OAR_NODEFILE"]).st_mtime
+
+    def report(times):
+        with open("times.json", "w") as file:
+            json.dump(times | {"ended": time.time()}, file)
+"""
+OURS = """
+    import os, sys, time
+    from distributed import Client
+    from measure import *
+
+    def supervisor():
+        fields = open(f"/proc/{os.getppid()}/stat").read().split()
+        return (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK"), time.time()
+
+    client = Client()
+    before = supervisor()
+    times = measure(client, job_start(), sys.argv[1] == "load")
+    after, status = supervisor(), open(f"/proc/{os.getppid()}/status").read()
+    times["cpu"] = (after[0] - before[0]) / (after[1] - before[1])
+    report(times | {"memory": int(status.split("VmHWM:")[1].split()[0]) / 1000})
+"""
+BY_HAND = """
+    #!/bin/bash
+    rm -f scheduler.json
+    {bin}/dask scheduler --scheduler-file scheduler.json &
+    for node in $(uniq $OAR_NODEFILE); do
+        oarsh $node {bin}/dask worker --scheduler-file $PWD/scheduler.json --nworkers 4 --nthreads 1 &
+    done
+    {bin}/python -c "
+    from distributed import Client
+    from measure import *
+    report(measure(Client(scheduler_file='scheduler.json'), job_start(), '$1' == 'load'))"
+"""
+# Its scheduler is up before its jobs start, so its clock starts with the first of them.
+STOCK = """
+    import glob, os
+    from dask_jobqueue import OARCluster
+    from distributed import Client
+    from measure import *
+
+    for old in glob.glob("started.*"):
+        os.remove(old)
+    prologue = ["touch -r $OAR_NODEFILE started.$OAR_JOB_ID"]
+    options = dict(cores=4, processes=4, memory="4GB", memory_per_core_property_name="memcore")
+    with OARCluster(job_script_prologue=prologue, **options) as cluster, Client(cluster) as client:
+        cluster.scale(jobs=3)
+        times = measure(client, 0, False)
+        report({"start": times["start"] - min(os.stat(name).st_mtime for name in glob.glob("started.*"))})
+"""
+
+
+def main(load):
+    with OarTestbed() as testbed:
+        site = testbed.site()
+        site.write("measure.py", MEASURE)
+        site.write("stock.py", STOCK)
+        site.write("by_hand.sh", BY_HAND.format(bin=f"{sys.prefix}/bin"), executable=True)
+
+        def collect():
+            until(lambda: not testbed.live_jobs(), 600)
+            times = json.loads((path := site.directory / "times.json").read_text())
+            path.unlink()
+            return times
+
+        def ours(*flags):
+            run = site.submit(OURS, "--nodes", 3, "--cluster", "alpha", *flags, args=[load])
+            until(lambda: site.folder(run).history().status == "COMPLETED", 600, site.account)
+            times = collect()
+            return times | {"end": site.folder(run).history().current.events["ended"]["time"] - times["ended"]}
+
+        def by_hand():
+            site.run("oarsub", "-l", "nodes=3", "-p", "cluster='alpha'", f"./by_hand.sh {load}")
+            until((site.directory / "times.json").exists, 600)
+            return collect()
+
+        def stock():
+            site.run("python", "stock.py")
+            return collect()
+
+        contenders = {"tls": ours, "hand": by_hand, "stock": stock}
+        contenders |= {"tcp": lambda: ours("--no-security")} if load == "load" else {}
+        samples = [{name: contender() for name, contender in contenders.items()} for _ in range(ROUNDS)]
+
+    def median(name, figure):
+        return statistics.median(sample[name][figure] for sample in samples)
+
+    show("Job start to 12 workers", median("tls", "start"), "by hand", median("hand", "start"), "0.55 at most")
+    show("The same", median("tls", "start"), "stock OARCluster", median("stock", "start"))
+    show("Script's end to job's end", median("tls", "end"), "our start-up", median("tls", "start"), "1 at most")
+    if load == "load":
+        for figure, title in (("tasks", "10,000 empty tasks"), ("transfer", "All-to-all, 8 MiB blocks")):
+            show(f"{title}, no TLS", median("tcp", figure), "by hand", median("hand", figure), "1.05 at most")
+            show(f"{title}, TLS", median("tls", figure), "no TLS", median("tcp", figure))
+        print(f"Supervisor: {median('tls', 'memory'):.0f} MB, {median('tls', 'cpu'):.2%} of a core (50 MB, 1%)")
+
+
+if __name__ == "__main__":
+    main("start" if "--start-only" in sys.argv else "load")
