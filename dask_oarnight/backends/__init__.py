@@ -34,6 +34,16 @@ def detect(choice: str, required: bool = True) -> str:
     return found[0] if found else "oar"
 
 
+def stays_here(choice: str) -> bool:
+    """Whether that value of the ``backend`` option means this machine, whatever site is named."""
+    return choice == "local"
+
+
+def knows_sites(choice: str) -> bool:
+    """Whether that back end reaches other sites by itself, so that they need no configuration."""
+    return choice == "grid5000"
+
+
 def _installed() -> list[str]:
     """In the order of PATH."""
     found = {
