@@ -116,6 +116,8 @@ class Backend(ABC):
     hook_is_a_job = False
     # Whether sites let a job submit another, as a rule.
     nodes_submit = False
+    # Whether it still lists a job long after its end, so that silence about one is a fault and no answer.
+    remembers_jobs = False
 
     def platform(self) -> str | None:
         """The platform whose usage policy applies here, if we know one."""
