@@ -19,6 +19,8 @@ _MOST_POINTS, _MOST_KINDS, _MOST_ERRORS = 240, 100, 30
 _PROGRESS_PERIOD, _METRICS_PERIOD = 2, 20
 _PENDING = ("waiting", "queued", "no-worker", "processing")
 OTHER = "(other)"
+# In the scheduler's metadata: by kind, how many tasks a script that submits them bit by bit will run in all.
+PLANNED = "oarnight-planned"
 
 
 class Series:
@@ -131,6 +133,8 @@ class Recorder(SchedulerPlugin):
         pending: Counter[str] = Counter()
         for group in self._scheduler.task_groups.values():
             pending[group.prefix.name[:80]] += sum(group.states.get(state, 0) for state in _PENDING)
+        for kind, planned in self._scheduler.get_metadata([PLANNED], {}).items():
+            pending[kind] = max(pending[kind], planned - self._done[kind] - self._erred)
         largest = [kind for kind, _ in (pending + self._done).most_common(8)]
         return {
             "done": self._done.total(),

@@ -31,7 +31,7 @@ Outlook = dict[str, Any]
 def candidates(request: Request) -> list[str]:
     """The sites to ask. An empty list means this machine, under no name."""
     configured = list(config.site_sections())
-    if request.backend == "local":
+    if backends.stays_here(request.backend):
         return []
     if request.site == ("any",):
         if not configured:
@@ -45,7 +45,11 @@ def candidates(request: Request) -> list[str]:
     ):
         return configured  # Only the site that has the cluster will answer.
     for site in request.site:
-        if site not in configured and request.backend != "grid5000" and site != _own_name(request):
+        if (
+            site not in configured
+            and not backends.knows_sites(request.backend)
+            and site != _own_name(request)
+        ):
             raise directory.unknown(site)
     return list(request.site)
 
