@@ -2,18 +2,16 @@
 
 import os
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from dask_oarnight.booking.submit import Application
 from dask_oarnight.config import Resolved
 from dask_oarnight.errors import BadInput
 from dask_oarnight.request import Request
 from dask_oarnight.runs import files
-from dask_oarnight.runs.creation import Campaign
 from dask_oarnight.runs.program import Program
 
 _DRIVER = "from dask_oarnight.campaigns import work\n\nwork({kind!r})\n"
@@ -43,16 +41,10 @@ def check_syntax(request: Request, line: str) -> None:
 
 
 @contextmanager
-def application(
-    resolved: Resolved,
-    kind: str,
-    task_size: tuple[int, int],
-    attachments: Mapping[str, str],
-    arguments: Sequence[str],
-    code: Sequence[str] = (),
-) -> Iterator[Application]:
+def driver(
+    request: Request, kind: str, arguments: Sequence[str], code: Sequence[str] = ()
+) -> Iterator[Program]:
     """``arguments`` are only for people to read, so they hold no secret. ``code`` names folders to freeze."""
-    request = resolved.request
     with TemporaryDirectory() as nowhere:
         state = Path(nowhere if request.dry_run else str(request.state_directory))
         # In a folder of its own, so that nothing else is frozen with it.
@@ -63,5 +55,4 @@ def application(
             files.publish(script, _DRIVER.format(kind=kind))
         program = Program.of_script(script)
         code_path = list(dict.fromkeys([*program.code_path, *code]))
-        program = replace(program, argv=[kind, *arguments], code_path=code_path)
-        yield Application(resolved, program, campaign=Campaign(kind, task_size, attachments))
+        yield replace(program, argv=[kind, *arguments], code_path=code_path)

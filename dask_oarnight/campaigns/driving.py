@@ -10,6 +10,7 @@ from distributed import Client, Future, KilledWorker
 
 from dask_oarnight.campaigns.execution import CommandFailed
 from dask_oarnight.night.context import Session
+from dask_oarnight.night.recorder import PLANNED
 from dask_oarnight.runs import files
 
 
@@ -25,6 +26,10 @@ class Tasks:
 
     def __len__(self) -> int:
         return len(self._futures)
+
+    def announce(self, number: int) -> None:
+        """Let progress bars count the tasks that are not submitted yet."""
+        self._client.set_metadata(PLANNED, {self._kind: number})
 
     def submit(self, function: Callable[..., None], number: int, *arguments: Any) -> None:
         """Lower numbers start first."""

@@ -26,20 +26,23 @@ def _sacred(*module: str) -> Any:
     return importlib.import_module(".".join(["sacred", *module]))
 
 
-def _is_as_queued(experiment: Document, database: Database) -> bool:
+def _is_as_queued(base: str, experiment: Document, database: Database) -> bool:
     """Whether the files in the experiment's folder are the ones that Sacred stored with the entry."""
     chunks = database.client[database.name]["fs.chunks"]
     for name, file_id in experiment.get("sources", ()):
-        path = Path(experiment["base_dir"], name)
+        path = Path(base, name)
         parts = chunks.find({"files_id": file_id}).sort("n")
         if not path.is_file() or path.read_bytes() != b"".join(part["data"] for part in parts):
             return False
     return True
 
 
-def _main_file(experiment: Document, database: Database, snapshot: Snapshot) -> str:
-    live = os.path.realpath(os.path.join(experiment["base_dir"], experiment["mainfile"]))
-    return live if _is_as_queued(experiment, database) else snapshot.frozen(live)
+def _main_file(experiment: Document, database: Database, snapshot: Snapshot, booked_from: str) -> str:
+    # A run that was sent from another machine has that machine's paths under a folder of its own.
+    shipped = snapshot.program.directory.removesuffix(booked_from.rstrip("/")) + experiment["base_dir"]
+    base = shipped if os.path.isdir(shipped) else experiment["base_dir"]
+    live = os.path.realpath(os.path.join(base, experiment["mainfile"]))
+    return live if _is_as_queued(base, experiment, database) else snapshot.frozen(live)
 
 
 def _load(path: str, name: str) -> Any:
@@ -108,12 +111,13 @@ def main() -> None:
     restore = _sacred("serializer").restore
     own = session()
     assert own
-    database = Queue.load(own.folder).databases[int(sys.argv[1])]
+    queue = Queue.load(own.folder)
+    database = queue.databases[int(sys.argv[1])]
     with database.speaking():
         entry = database.runs.find_one({"_id": int(sys.argv[2])})
         assert entry
         snapshot = Snapshot(own.folder.code(own.plan.code_version))
-        path = _main_file(entry["experiment"], database, snapshot)
+        path = _main_file(entry["experiment"], database, snapshot, queue.directory)
     signal.signal(signal.SIGTERM, _interrupt)
     experiment = _load(path, entry["experiment"]["name"])
     experiment.observers[:] = [_observer(database, entry)]

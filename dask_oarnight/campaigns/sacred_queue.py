@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -22,7 +22,7 @@ WAITING = ("QUEUED", "INTERRUPTED")
 UNDER_WAY = ["INITIALIZING", "RUNNING"]
 # A job renews its claims far more often. One that is silent for this long is dead.
 LEASE = timedelta(minutes=10)
-_FILE = "sacred.json"
+_FILE, _SETTINGS = "sacred.json", ("statuses", "experiments", "directory")
 
 
 @dataclass(frozen=True)
@@ -42,25 +42,23 @@ class Queue:
     statuses: Sequence[str]
     # Names, in which * matches any text.
     experiments: Sequence[str]
+    # Where it was booked from, as the booking machine names it.
+    directory: str = "/"
     # At night: who is asking, and the attempt before which its failures are forgiven.
     run: str = ""
     attempt: int = 0
     failures_count_from: int = 1
 
     def stored(self) -> dict[str, str]:
-        databases = [[d.url, d.hosts, d.name, d.collection] for d in self.databases]
-        return {
-            _FILE: json.dumps(
-                {"databases": databases, "statuses": self.statuses, "experiments": self.experiments}
-            )
-        }
+        settings = {name: getattr(self, name) for name in _SETTINGS}
+        return {_FILE: json.dumps(settings | {"databases": list(map(asdict, self.databases))})}
 
     @classmethod
     def load(cls, folder: RunFolder) -> "Queue":
         if not (stored := files.read_json(folder.campaign / _FILE)):
             raise DamagedRun(f"Cannot read {folder.campaign / _FILE}. Book the queue again.")
         return cls(
-            [Database(*fields) for fields in stored["databases"]], stored["statuses"], stored["experiments"]
+            [Database(**fields) for fields in stored["databases"]], *map(stored.__getitem__, _SETTINGS)
         )
 
     def for_job(self, folder: RunFolder, attempt: int) -> "Queue":

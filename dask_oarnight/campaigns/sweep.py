@@ -68,6 +68,7 @@ def drive() -> None:
     prepared = None
     with Client() as client:
         tasks = Tasks(own, client, "command")
+        tasks.announce(before.counts()["pending"])
         while not own.stopping:
             for number, command in islice(pending, in_flight - len(tasks)):
                 if prepared != (prepared := ledger.done_mark(folder, number).parent):

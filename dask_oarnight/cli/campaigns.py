@@ -16,9 +16,11 @@ from dask_oarnight.campaigns.command_file import read_commands
 from dask_oarnight.campaigns.databases import Document
 from dask_oarnight.campaigns.sacred_queue import UNDER_WAY, WAITING, Queue
 from dask_oarnight.campaigns.unfolding import Command, Template
-from dask_oarnight.cli.book import _window_json, carry_out
+from dask_oarnight.cli.book import carry_out
 from dask_oarnight.cli.common import Function, command, json_option, print_json, request_options, say, warn
 from dask_oarnight.errors import BadInput, Refused
+from dask_oarnight.runs.creation import Campaign
+from dask_oarnight.sites import dispatch
 
 # Variables with this prefix are left out of a run's frozen environment.
 _MONGO_VARIABLE = "OARNIGHT_MONGO"
@@ -32,13 +34,13 @@ def _packing_options(function: Function) -> Function:
     return cores(gpus(function))
 
 
-def _preview(application: Application, as_json: bool, key: str, items: Sequence[Any], lines: str) -> None:
+def _preview(
+    application: Application | dispatch.Tender, as_json: bool, key: str, items: Sequence[Any], lines: str
+) -> None:
     """Only the list goes to stdout, so that it can be counted, or saved and edited."""
     preview = application.preview()
     if as_json:
-        print_json(
-            _window_json(preview.window, preview.scout) | {"job_script": preview.job_script(), key: items}
-        )
+        print_json(preview.window | {"job_script": preview.job_script(), key: items})
     else:
         say(lines)
         warn([f"Dry run: {preview.summary}.", *application.notes])
@@ -100,7 +102,8 @@ def sweep(
     resolved, task_size = day.pack(resolved, cores_per_command, gpus_per_command)
     day.check_syntax(resolved.request, commands[0].line if words else ":")
     attachments = {} if resolved.request.dry_run else ledger.stored(commands)
-    with day.application(resolved, "sweep", task_size, attachments, words or ["--file", str(path)]) as made:
+    with day.driver(resolved.request, "sweep", words or ["--file", str(path)]) as program:
+        made = dispatch.apply(resolved, program, campaign=Campaign("sweep", task_size, attachments))
         size = text.count(len(commands), "command")
         made.notes += [f"{size}, frozen now. The files that they use are read as they are at night.", *notes]
         if resolved.request.dry_run:
@@ -170,7 +173,8 @@ def sacred(
     resolved = config.resolve(options | {"state_directory": state, "experiment": label})
     resolved, task_size = day.pack(resolved, cores_per_command, gpus_per_command)
     request = resolved.request
-    queue = Queue(databases.parse(addresses, names), [restrict_to] if restrict_to else WAITING, experiments)
+    statuses = [restrict_to] if restrict_to else WAITING
+    queue = Queue(databases.parse(addresses, names), statuses, experiments, os.getcwd())
     if not request.dry_run:
         queue.recover(state)
     elif stuck := sum(
@@ -187,15 +191,14 @@ def sacred(
         if as_json:
             print_json(None)
         return
-    if not find_spec("sacred") and not request.python and not request.job_script_prologue:
+    if not (find_spec("sacred") or request.python or request.job_script_prologue or request.site):
         raise Refused(f"Sacred is not installed for {sys.executable}. Install it, or pass --python.")
     notes = [f"{len(waiting):,} waiting in {where}. Entries queued later are taken too."]
     code = _experiment_folders([document for _, document in waiting], notes)
-    with day.application(
-        resolved, "sacred", task_size, queue.stored(), [*map(str, queue.databases)], code
-    ) as made:
+    with day.driver(request, "sacred", [*map(str, queue.databases)], code) as program:
+        made = dispatch.apply(resolved, program, campaign=Campaign("sacred", task_size, queue.stored()))
         made.notes += notes
-        if made.scout.backend.real_nodes and any(d.hosts.startswith(_LOOPBACK) for d in queue.databases):
+        if request.backend != "local" and any(d.hosts.startswith(_LOOPBACK) for d in queue.databases):
             made.notes.append("On a node, a loopback address is that node. Name the database's host instead.")
         if request.dry_run:
             items = [

@@ -10,9 +10,9 @@ from dask_oarnight.campaigns.databases import parse
 from dask_oarnight.campaigns.sacred_queue import LEASE, WAITING, Queue
 
 
-def queue_of(mongod, *databases, statuses=WAITING, experiments=(), run="a", attempt=1, **options):
+def queue_of(mongod, *databases, statuses=WAITING, experiments=(), run="a", attempt=1):
     found = parse([mongod.url(database.name) for database in databases], [])
-    return Queue(found, statuses, experiments, run, attempt, **options)
+    return Queue(found, statuses, experiments, run=run, attempt=attempt)
 
 
 def entry(number, status="QUEUED", name="mnist", **meta):
