@@ -101,6 +101,8 @@ class _Driver:
             self._queue.recover(self._own.folder.state_directory)
             self._renewed = time.monotonic()
         slots = sum(self._client.nthreads().values()) or 1
+        # An entry that waits for another node leaves its slot free. The cap keeps a bad node from taking all.
+        slots += min(self._queue.count_retrying(), slots)
         for _ in range(min(slots - len(self._tasks), self._queue.count())):
             self._tasks.submit(run_entry, next(self._numbers))
         return bool(self._tasks)

@@ -119,6 +119,9 @@ class Queue:
     def count_under_way(self) -> int:
         return self.count(self._held_here | {"status": {"$in": UNDER_WAY}})
 
+    def count_retrying(self) -> int:
+        return self.count(self._held_here | {"status": {"$in": ["FAILED", "INTERRUPTED"]}})
+
     def count_failed(self) -> int:
         return self.count(
             {

@@ -141,6 +141,11 @@ def test_a_dead_worker_leaves_no_orphan_and_repeats_nothing_finished(local):
     assert [event["event"] for event in events if event["number"] == 1].count("done") == 2
 
 
+def test_progress_counts_the_commands_that_dask_has_not_seen_yet(local):
+    run = sweep(local, "--cores", 1, "--", "sleep 600 # [0:5000]")
+    until(lambda: local.folder(run).progress(1).get("total") == 5000, what=local.account)
+
+
 def test_each_command_gets_its_own_gpus(local):
     local.stand_in("nvidia-smi", 'for n in 0 1 2 3; do echo "GPU $n: stand-in"; done')
     meet = "echo $CUDA_VISIBLE_DEVICES >> seen; until test $(wc -l < seen) = 2; do sleep 0.1; done # [1 2]"

@@ -115,3 +115,15 @@ def test_no_error_shows_the_password(local, mongod, words, code, complaint):
     assert complaint in result.stderr
     assert SECRET not in result.stdout + result.stderr
     assert not local.runs()
+
+
+@pytest.mark.parametrize(
+    ("addresses", "names", "expected"),
+    [
+        (["db.test:1"], [], ["db.test:1/sacred"]),
+        (["db.test:1:a.my_runs", "mongodb://db.test:1/a.my_runs"], [], ["db.test:1/a.my_runs"]),
+        (["mongodb://u:p@db.test/admin"], ["a", "b"], ["db.test/a", "db.test/b"]),
+    ],
+)
+def test_addresses_name_databases(addresses, names, expected):
+    assert list(map(str, parse(addresses, names))) == expected

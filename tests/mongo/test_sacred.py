@@ -4,6 +4,7 @@ import json
 import os
 import signal
 from collections import Counter
+from textwrap import dedent
 
 import psutil
 from support.mongo import SECRET
@@ -155,3 +156,37 @@ def test_a_killed_jobs_entry_is_taken_up_and_a_bad_node_fails_none(local, mongod
         ("COMPLETED", "local-1")
     ] * 2
     assert len(local.lines("began")) > 3
+
+
+def test_experiments_are_found_however_their_file_is_laid_out(local, mongod, database):
+    other = mongod.new_database()
+    define = """
+        import os
+        from sacred import Experiment
+        from sacred.observers import MongoObserver
+
+        def make(name):
+            ex = Experiment(name, save_git_info=False)
+            ex.observers.append(MongoObserver(os.environ["URL"], db_name={!r}, collection_prefix={!r}))
+
+            @ex.main
+            def main(_run):
+                _run.log_scalar("loss", 1)
+                return name
+
+            return ex
+    """
+    usual, prefixed = (dedent(define).format(*place) for place in ((database.name, ""), (other.name, "my")))
+    local.write("guarded.py", usual + "if __name__ == '__main__':\n    make('guarded').run_commandline()")
+    local.write("bare.py", usual + "make('bare').run(options={'--queue': True})")
+    local.write("package/__init__.py")
+    local.write("package/names.py", "NAME = 'packaged'")
+    ending = "from .names import NAME\nex = make(NAME)\nif __name__ == '__main__':\n    ex.run_commandline()"
+    local.write("package/train.py", prefixed + ending)
+    for words in (["guarded.py", "--queue"], ["bare.py"], ["-m", "package.train", "--queue"]):
+        local.run("python", *words, env={"URL": mongod.url("")})
+    names = ["--database", database.name, "--database", f"{other.name}.my_runs"]
+    local.finish(book(local, mongod, database, *names, URL=mongod.url("")))
+    assert [entry["result"] for entry in database.runs.find()] == ["guarded", "bare"]
+    assert [entry["result"] for entry in other.my_runs.find()] == ["packaged"]
+    assert other.my_metrics.count_documents({}) == 1
