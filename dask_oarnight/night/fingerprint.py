@@ -4,6 +4,7 @@ Dask's tokens will not do: an array and its transpose share one. Here every valu
 and prefixed with its length. Changing this encoding orphans the results that users have saved.
 """
 
+import ast
 import copyreg
 import hashlib
 import os
@@ -27,10 +28,15 @@ _CHUNK = 2**24
 
 
 @cache
-def _definitions(path: str) -> Counter[str]:
-    with suppress(OSError), open(path, "rb") as file:
-        return Counter(name.decode() for name in re.findall(rb"\bdef\s+(\w+)", file.read()))
-    return Counter()
+def _sole_definitions(path: str) -> dict[str, int]:
+    """The first line of each function whose name no other in the file has."""
+    try:
+        tree = ast.parse(Path(path).read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return {}
+    functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+    counts = Counter(node.name for node in functions)
+    return {node.name: [*node.decorator_list, node][0].lineno for node in functions if counts[node.name] == 1}
 
 
 @lru_cache(4096)
@@ -217,15 +223,17 @@ class Fingerprint:
     def _add_function(self, function: types.FunctionType) -> None:
         code = function.__code__
         # Frozen code with a name of its own is known by that name. So --keep-results survives a bug fix.
-        frozen = code.co_filename.startswith(self._root)
-        named = frozen and _definitions(code.co_filename)[code.co_name] == 1
+        # On a worker, the code object of a script's function no longer tells its file.
+        path = str(function.__globals__.get("__file__"))
+        frozen = path.startswith(self._root)
+        named = frozen and _sole_definitions(path).get(code.co_name) == code.co_firstlineno
         cells = []
         for cell in function.__closure__ or ():
             try:
                 cells.append((cell.cell_contents,))
             except ValueError:
                 cells.append((None, None))  # type: ignore[arg-type]
-        identity = (code.co_filename[len(self._root) :].partition("/")[2], code.co_name) if named else code
+        identity = (path[len(self._root) :].partition("/")[2], code.co_name) if named else code
         self._sequence(
             b"function", (identity, function.__defaults__, function.__kwdefaults__, cells, vars(function))
         )

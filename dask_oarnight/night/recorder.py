@@ -89,10 +89,8 @@ class Recorder(SchedulerPlugin):
     def _record_error(self, key: Key, message: str | None, traceback: str) -> None:
         self._erred += 1
         message = message or "KilledWorker(): the task's workers kept dying"
-        places = re.findall(r'File "(.*)", line (\d+)', traceback)
-        cause = message.partition("(")[0][:80] + (
-            f" at {Path(places[-1][0]).name}:{places[-1][1]}" if places else ""
-        )
+        places = re.findall(r", line (\d+), in (\S+)", traceback)
+        cause = message.partition("(")[0][:80] + (" in {1}, line {0}".format(*places[-1]) if places else "")
         if cause not in self._errors and len(self._errors) >= _MOST_ERRORS:
             cause = OTHER
         example = {

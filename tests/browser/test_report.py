@@ -100,7 +100,7 @@ def test_three_attempts_with_a_lost_node(oar, testbed, tmp_path):
         "memory",
         "kinds",
     ]
-    for words in ("alpha-3.oar.test was lost", "ValueError at script.py", "Attempt 3 used", "numpy "):
+    for words in ("alpha-3.oar.test was lost", "ValueError in simulate", "Attempt 3 used", "numpy "):
         assert words in document
     assert not re.search(r'(src|href)="(?!#|data:)', document)
 

@@ -83,6 +83,7 @@ def test_every_way_of_calling_is_reused_by_the_next_attempt(local):
 
 
 BUGGY = """
+    from distributed import Client
     from dask_oarnight import checkpointed
     import gate
 
@@ -92,7 +93,8 @@ BUGGY = """
         {}
         return open("input.txt").read()
 
-    print([work(number) for number in range(3)])
+    client = Client()
+    print([client.submit(work, number).result() for number in range(3)])
     raise SystemExit(1)
 """
 

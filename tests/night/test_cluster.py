@@ -115,7 +115,7 @@ def test_errors_that_follow_the_task_reach_the_script_and_blame_no_node(local):
     assert (local.lines("pinned"), len(local.lines("everywhere"))) == (["local-2"], 40)
     assert not local.folder(run).history().current.node_troubles
     assert "| ValueError: everywhere" in local.oarnight("status", run).stdout
-    assert "21 &times; ValueError at script.py" in local.folder(run).report.read_text()
+    assert "21 &times; ValueError in fail, line 7" in local.folder(run).report.read_text()
     local.oarnight("wait", run, code=1)
 
 
