@@ -291,7 +291,9 @@ class Request:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Request":
-        values = {key: tuple(item) if isinstance(item, list) else item for key, item in stored.items()}
+        values: dict[str, Any] = {
+            key: tuple(item) if isinstance(item, list) else item for key, item in stored.items()
+        }
         values["nodes"] = _nodes(stored["nodes"])
         return cls(**{key: item for key, item in values.items() if key in OPTIONS})
 

@@ -118,6 +118,8 @@ class Backend(ABC):
     nodes_submit = False
     # Whether it still lists a job long after its end, so that silence about one is a fault and no answer.
     remembers_jobs = False
+    # The name under which the user's configuration knows this site.
+    named_site: str | None = None
 
     def platform(self) -> str | None:
         """The platform whose usage policy applies here, if we know one."""

@@ -88,7 +88,9 @@ class LocalBackend(Backend):
             return None
         if (alive or job["host"] != files.HOST) and "status" not in job:
             phase = job.get("phase", "waiting")
-            return Job(job_id, job["name"], phase, job["start"], job["start"] + job["walltime"])
+            return Job(
+                job_id, job["name"], phase, job["start"], job["start"] + job["walltime"], job["reserved"]
+            )
         reason = job.get("reason", "The local job's process is gone: was the machine restarted?")
         status = Status(job.get("status", "INTERRUPTED"))
         return Job(job_id, job["name"], "ended", job["start"], job.get("ended"), False, status, reason)

@@ -131,7 +131,9 @@ def _reconcile(backend: Backend, states: list[RunState], problems: list[str]) ->
         # OAR 2 answers a failed query as if the job did not exist. To believe it would cancel the night.
         expected = time.time() < (attempt.end or 0) and "cancelled" not in attempt.events
         if job_id not in jobs and expected and backend.remembers_jobs:
-            problems.append(f"{backend.title} did not answer about job {job_id}, so this is what its folder knows.")
+            problems.append(
+                f"{backend.title} did not answer about job {job_id}, so this is what its folder knows."
+            )
             continue
         job = jobs.get(job_id) or Job(
             job_id, None, "ended", reason=f"{backend.title} no longer knows job {job_id}."

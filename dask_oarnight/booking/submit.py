@@ -31,7 +31,6 @@ class Preview:
     job_header: str
     script: str
     summary: str
-    scout: None = None
 
     def job_script(self) -> str:
         return self.script

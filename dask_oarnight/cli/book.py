@@ -16,10 +16,6 @@ from dask_oarnight.runs.program import Program
 from dask_oarnight.sites import directory, dispatch
 
 
-def _window_json(window: Any, scout: Any) -> Any:
-    return window
-
-
 @command(context_settings={"allow_interspersed_args": False})
 @request_options()
 @json_option

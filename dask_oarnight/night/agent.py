@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shutil
 import sys
 import traceback
@@ -17,6 +18,7 @@ from dask_oarnight.night.staging import Staging
 from dask_oarnight.request import STOCK_WORKER, Request
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from dask_oarnight.night.crew import Crew
@@ -30,7 +32,9 @@ _WORKER_ENVIRONMENT = {
     "PYTHONHASHSEED": "6640",
 }
 # Never the user's modules: CUDA, threads and random generators do not survive a fork.
-_PRELOAD = ["distributed", "numpy", "pandas", "dask_oarnight.night.worker"]
+_PRELOAD = ["distributed", "dask_oarnight.night.worker"]
+# Half a second that each worker would spend otherwise, and that a script without it should not.
+_NEEDS_PANDAS = re.compile(rb"\b(pandas|dataframe|xarray)\b")
 
 
 def forks_workers(request: Request) -> bool:
@@ -52,7 +56,9 @@ def serve_node(folder: RunFolder, attempt: int, node: str) -> None:
     if forks_workers(folder.request):
         # Started first, so that its imports and ours overlap.
         with suppress(OSError):  # The scratch check explains a full disk better.
-            forkserver.set_forkserver_preload(_PRELOAD)
+            snapshot = Snapshot(folder.code(plan.code_version))
+            script = files.read_bytes(snapshot.frozen(snapshot.program.script))
+            forkserver.set_forkserver_preload(_PRELOAD + ["pandas"] * bool(_NEEDS_PANDAS.search(script)))
             forkserver.ensure_running()
     asyncio.run(_Agent(folder, attempt, plan, node, Path(scratch)).serve())
 

@@ -17,7 +17,6 @@ import threading
 import types
 from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import cache, cached_property, lru_cache
 from pathlib import Path, PurePath
 from typing import Any
@@ -36,7 +35,11 @@ def _sole_definitions(path: str) -> dict[str, int]:
         return {}
     functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
     counts = Counter(node.name for node in functions)
-    return {node.name: [*node.decorator_list, node][0].lineno for node in functions if counts[node.name] == 1}
+    return {
+        node.name: (node.decorator_list[0] if node.decorator_list else node).lineno
+        for node in functions
+        if counts[node.name] == 1
+    }
 
 
 @lru_cache(4096)

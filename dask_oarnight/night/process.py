@@ -2,6 +2,7 @@
 
 import errno
 import io
+import logging
 import os
 import sys
 from importlib.machinery import FileFinder
@@ -59,6 +60,18 @@ def apply_dask_settings(folder: RunFolder) -> None:
     import dask.config
 
     dask.config.set(files.read_json(folder.path / "dask.json"))
+
+
+def hush_closed_connections() -> None:
+    """Dask logs a traceback whenever a peer leaves with a message on its way, as at the end of every run."""
+
+    def without_traceback(record: logging.LogRecord) -> bool:
+        if record.exc_info and getattr(record.exc_info[0], "__name__", "") == "CommClosedError":
+            record.exc_info = None
+        return True
+
+    for name in ("batched", "core", "nanny", "scheduler", "worker"):
+        logging.getLogger(f"distributed.{name}").addFilter(without_traceback)
 
 
 class _Log(io.FileIO):

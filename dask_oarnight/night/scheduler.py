@@ -27,6 +27,7 @@ def serve_scheduler(folder: RunFolder, attempt: int) -> None:
     plan = Plan.read(folder, attempt)
     process.enter(folder, plan)
     process.apply_dask_settings(folder)
+    process.hush_closed_connections()
     # As "dask scheduler" does: the default thresholds spend much of a busy scheduler's time.
     gc.set_threshold(*(threshold * 3 for threshold in gc.get_threshold()))
     asyncio.run(_serve(folder, attempt, plan))

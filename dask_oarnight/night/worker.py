@@ -1,11 +1,10 @@
 """Preloaded in each worker: its log, its frozen imports, and its part in the clean stop."""
 
 import asyncio
-import logging
 import os
 import time
-from collections.abc import Hashable
 from contextlib import suppress
+from typing import Any
 
 from distributed import Worker
 from distributed.core import Status
@@ -28,12 +27,9 @@ def dask_setup(worker: Worker) -> None:
     process.enter(own.folder, own.plan)
     # TLS does not cover HTTP, and other users of the node share its loopback.
     worker.http_server.stop()
-    # Dask logs a traceback when a heartbeat is under way as the worker closes.
-    logging.getLogger("distributed.worker").addFilter(
-        lambda record: "during heartbeat" not in str(record.msg) or worker.status == Status.running
-    )
+    process.hush_closed_connections()
 
-    def current_task() -> Hashable:
+    def current_task() -> Any:
         with suppress(AttributeError, KeyError):
             return worker.get_current_task()
         return None

@@ -4,9 +4,8 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from timing import show
-
 from support.site import local_site
+from timing import show
 
 SCRIPT = """
     import json, time

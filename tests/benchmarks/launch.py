@@ -4,10 +4,9 @@ import json
 import statistics
 import sys
 
-from timing import show
-
 from support.oar import OarTestbed
 from support.site import until
+from timing import show
 
 ROUNDS = 5
 
@@ -99,7 +98,9 @@ def main(load):
             run = site.submit(OURS, "--nodes", 3, "--cluster", "alpha", *flags, args=[load])
             until(lambda: site.folder(run).history().status == "COMPLETED", 600, site.account)
             times = collect()
-            return times | {"end": site.folder(run).history().current.events["ended"]["time"] - times["ended"]}
+            return times | {
+                "end": site.folder(run).history().current.events["ended"]["time"] - times["ended"]
+            }
 
         def by_hand():
             site.run("oarsub", "-l", "nodes=3", "-p", "cluster='alpha'", f"./by_hand.sh {load}")
@@ -117,14 +118,20 @@ def main(load):
     def median(name, figure):
         return statistics.median(sample[name][figure] for sample in samples)
 
-    show("Job start to 12 workers", median("tls", "start"), "by hand", median("hand", "start"), "0.55 at most")
+    show(
+        "Job start to 12 workers", median("tls", "start"), "by hand", median("hand", "start"), "0.55 at most"
+    )
     show("The same", median("tls", "start"), "stock OARCluster", median("stock", "start"))
-    show("Script's end to job's end", median("tls", "end"), "our start-up", median("tls", "start"), "1 at most")
+    show(
+        "Script's end to job's end", median("tls", "end"), "our start-up", median("tls", "start"), "1 at most"
+    )
     if load == "load":
         for figure, title in (("tasks", "10,000 empty tasks"), ("transfer", "All-to-all, 8 MiB blocks")):
             show(f"{title}, no TLS", median("tcp", figure), "by hand", median("hand", figure), "1.05 at most")
             show(f"{title}, TLS", median("tls", figure), "no TLS", median("tcp", figure))
-        print(f"Supervisor: {median('tls', 'memory'):.0f} MB, {median('tls', 'cpu'):.2%} of a core (50 MB, 1%)")
+        print(
+            f"Supervisor: {median('tls', 'memory'):.0f} MB, {median('tls', 'cpu'):.2%} of a core (50 MB, 1%)"
+        )
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ def execo(busy):
     planning.get_cluster_site = lambda cluster: "site"
 
     def described(booked):
-        edges = [edge for booking in booked for edge in booking][1:] + [END]
+        edges = [*(edge for booking in booked for edge in booking), END][1:]
         return {"busy": booked, "free": list(zip(edges[::2], edges[1::2], strict=True))}
 
     hosts = {"site": {"c": {f"c-{n}": described(booked) for n, booked in enumerate(busy)}}}

@@ -51,8 +51,6 @@ class OarBackend(Backend):
     name = "oar"
     title = "OAR"
     remembers_jobs = True
-    # The name under which the user's configuration knows this site.
-    named_site: str | None = None
 
     @cached_property
     def _domain(self) -> list[str]:
