@@ -330,6 +330,16 @@ class OARNightCluster(JobQueueCluster):
     def __enter__(self) -> "OARNightCluster":
         return self if self._preview else cast(OARNightCluster, super().__enter__())
 
+    def __await__(self) -> Any:
+        return asyncio.sleep(0, self).__await__() if self._preview else super().__await__()
+
+    async def __aenter__(self) -> Any:
+        return self if self._preview else await super().__aenter__()
+
+    async def __aexit__(self, *error: object) -> None:
+        if not self._preview:
+            await super().__aexit__(*error)
+
     def __repr__(self) -> str:
         return (
             f"OARNightCluster(dry run: {self._preview.summary})" if self._preview else str(super().__repr__())

@@ -66,10 +66,7 @@ class Booker:
         if history.current.events.get("queued", {}).get("behind") and when.end:
             when = replace(when, or_later=True)
         try:
-            if when.kind == "moment" and (when.relative or when.start < time.time()):
-                self._place(history, When("earliest", when.start), self._expiry(when))
-            else:
-                self._place(history, when)
+            self._place_late(history, when)
         except (NoRoom, BackendDown) as error:
             if not self._folder.history().current.unanswered:
                 self._queue(history, str(error), self._expiry(when))
@@ -77,6 +74,15 @@ class Booker:
             self._journal.record(
                 "vanished", number, status=Status.FAILED, reason=f"It could not be booked. {error}"
             )
+
+    def _place_late(self, history: History, when: When) -> None:
+        """A moment that has passed, or has been taken while the run waited, becomes the earliest after it."""
+        if when.kind != "moment":
+            return self._place(history, when)
+        if when.start > time.time():
+            with suppress(NoRoom):
+                return self._place(history, when)
+        return self._place(history, When("earliest", when.start), self._expiry(when))
 
     def _wait_for_shared_job(self, history: History, when: When) -> bool:
         if host := sharing.host_for(self._folder, when):

@@ -46,14 +46,9 @@ class Rerouter(SchedulerPlugin):
             return False
 
         def on_task_erred(key: Key, **message: Any) -> Any:
-            task = self._scheduler.tasks.get(key)
-            if (
-                task
-                and task.state == "processing"
-                and task.run_id == message.get("run_id")
-                and not task.actor
-            ):
-                name = self._names[message["worker"]]
+            task, name = self._scheduler.tasks.get(key), self._names.get(message.get("worker", ""))
+            is_current = task and task.state == "processing" and task.run_id == message.get("run_id")
+            if is_current and name and not task.actor:
                 failure = self._ledger.failed(
                     name, task.prefix.name, str(message.get("exception_text"))[:200]
                 )
@@ -101,7 +96,8 @@ class Rerouter(SchedulerPlugin):
     def _steer_all(self) -> None:
         self._others.clear()
         for key, detour in self._detours.items():
-            self._steer(self._scheduler.tasks[key], detour)
+            if task := self._scheduler.tasks.get(key):
+                self._steer(task, detour)
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
         self._names[worker] = str(scheduler.workers[worker].name)

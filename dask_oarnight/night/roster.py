@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 # unreachable, unhealthy and faulty count against the node; broken (no worker starts) and lost do not.
 Trouble = Literal["unreachable", "unhealthy", "faulty", "broken", "lost"]
-BLAMED = ("unreachable", "unhealthy", "faulty")
+_BLAMED = ("unreachable", "unhealthy", "faulty")
 
 
 def worker_name(node: str, index: int) -> str:
@@ -60,6 +60,21 @@ class Roster:
     def is_starved(self) -> bool:
         """Whether workers are wanted and offered, and yet none is there."""
         return not any(node.joined for node in self.usable) and any(map(self.wanted_on, self.usable))
+
+    @property
+    def overdue(self) -> list[str]:
+        return [] if self.patient else [node.name for node in self.usable if not node.was_ready]
+
+    def to_blame(self, control_node: str) -> list[NodeState]:
+        """What goes wrong on every node is not the nodes' fault."""
+        sound = {node.name for node in self.nodes.values() if node.was_ready and node.trouble not in _BLAMED}
+        # The control node is not reached like the others, so it vouches for none of them, if there are several.
+        reachable = bool(sound - {control_node}) or len(self.nodes) == 2
+        return [
+            node
+            for node in self.nodes.values()
+            if sound and node.trouble in _BLAMED and (reachable or node.trouble != "unreachable")
+        ]
 
     def summary(self) -> dict[str, Any]:
         counted = [node for node in self.usable if node.was_ready or self.patient]

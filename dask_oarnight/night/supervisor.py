@@ -5,7 +5,6 @@ import logging
 import os
 import shutil
 import signal
-import sys
 import time
 import traceback
 from contextlib import suppress
@@ -15,17 +14,17 @@ from typing import Any
 
 from dask_oarnight import backends, text
 from dask_oarnight.backends.base import WARNING_SIGNAL, Allocation, Backend
-from dask_oarnight.booking import backlog, routes, sharing
-from dask_oarnight.booking.reconcile import is_in_backlog
+from dask_oarnight.booking import backlog, sharing
 from dask_oarnight.errors import DamagedRun, OARNightError
 from dask_oarnight.night import opening, plan
 from dask_oarnight.night.children import Child, Children, how_it_ended, settled
+from dask_oarnight.night.errands import Errands
 from dask_oarnight.night.hub import Hub
-from dask_oarnight.night.roster import BLAMED, NodeState, Roster
+from dask_oarnight.night.roster import NodeState, Roster
 from dask_oarnight.request import Request
 from dask_oarnight.runs import aftermath, files, launcher
 from dask_oarnight.runs.bad_nodes import BadNodes
-from dask_oarnight.runs.folder import RunFolder, scan
+from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import Status
 from dask_oarnight.runs.journal import Event
 from dask_oarnight.runs.snapshot import Snapshot
@@ -106,12 +105,13 @@ class Supervisor:
         self._agents: dict[str, Child] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._notes: set[str] = set()
-        self._notifiers: list[Child] = []
+        self._errands = Errands(folder, number, backend, self._children, self.note)
         self._scratch = plan.scratch_path(self._request, folder.id)
         self._checkpoint = aftermath.checkpoint_state(folder)
 
         events = self._history.attempt(number).events
-        self._booked = events.get("booked") or events["submitting"]
+        # A job can start before its submitter has heard of it.
+        self._booked = (events.get("booked") or events["submitting"]) | {"job_id": allocation.job_id}
         self._job_end, self._end = _ends(self._booked, allocation, self._request)
         self._walltime = int(self._request.walltime or self._booked["end"] - self._booked["start"])
         self._usual_margin = self._request.margin(self._walltime)
@@ -201,9 +201,7 @@ class Supervisor:
             self.note(
                 f"{self._backend.title} granted {len(allocation.nodes)} of the {self._booked['nodes']} nodes booked."
             )
-        self._notify()
-        await asyncio.sleep(5)
-        await self._wake_booker()
+        await self._errands.at_start()
 
     def _python(self, role: str, *arguments: str, flags: list[str] | None = None) -> list[str]:
         python = [launcher.night_python(self._request), *(flags or [])]
@@ -356,11 +354,7 @@ class Supervisor:
         self._record("ended")
         with suppress(OSError):
             self._journal.release()
-        self._notify()
-        await self._wake_booker()
-        if (history := self._folder.history()).status is not Status.QUEUED and not self.successor:
-            routes.drop_hooks(self._backend, [history.attempt(self._number)])
-        await settled([notifier.exit for notifier in self._notifiers], 60)
+        await self._errands.at_end(job_goes_on=bool(self.successor))
         self._children.kill_all()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
@@ -382,53 +376,11 @@ class Supervisor:
             script.signal(signal.SIGKILL, group=True)
 
     def _take_stock(self) -> None:
-        nodes = self._hub.roster.nodes.values()
-        if late := [
-            node.name
-            for node in self._hub.roster.usable
-            if not node.was_ready and not self._hub.roster.patient
-        ]:
-            self.note(f"Never came to work: {text.some_of(late)}.")
-        if note := aftermath.written_files_note(
-            Snapshot(self._folder.code(self._history.code_version(self._number)))
-        ):
+        folder, roster = self._folder, self._hub.roster
+        if roster.overdue:
+            self.note(f"Never came to work: {text.some_of(roster.overdue)}.")
+        snapshot = Snapshot(folder.code(self._history.code_version(self._number)))
+        if note := aftermath.written_files_note(snapshot):
             self.note(note)
-        # What goes wrong on every node is not the nodes' fault.
-        if self._backend.real_nodes and any(node.was_ready and node.trouble not in BLAMED for node in nodes):
-            others_reached = any(node.was_ready and node.name != self._allocation.here for node in nodes)
-            for node in nodes:
-                if node.trouble in BLAMED and (
-                    node.trouble != "unreachable" or others_reached or len(nodes) == 2
-                ):
-                    BadNodes(self._folder.state_directory).add(
-                        node.name, f"{node.reason} (run {self._folder.id})"
-                    )
-
-    def _notify(self) -> None:
-        if self._request.notify:
-            command = [sys.executable, *self._python("notify")[1:]]
-            self._notifiers.append(self._children.start(command, self._logs / "supervisor.log"))
-
-    async def _wake_booker(self) -> None:
-        """Have the backlog booked, unless the batch system's hook is known to do it."""
-        folder = self._folder
-        frontend = folder.record["frontend"]
-        if not frontend or os.path.lexists(folder.attempt(self._number) / backlog.HOOK_MARK):
-            return
-        if await asyncio.to_thread(_has_backlog, folder):
-            log = self._logs / "booker.log"
-            with suppress(OSError):
-                booker = self._children.start(routes.wake_command(self._backend, folder), log)
-                if await settled([booker.exit], 300) and booker.exit.result() == 0:
-                    return
-            self.note(
-                f"Could not reach {frontend} to book what waits ({files.tail(log, 1)}). Run 'oarnight deploy'."
-            )
-
-
-def _has_backlog(folder: RunFolder) -> bool:
-    for other in scan(folder.state_directory):
-        with suppress(DamagedRun):
-            if is_in_backlog(other.history()) and not other.is_mirror:
-                return True
-    return False
+        for node in roster.to_blame(self._allocation.here) if self._backend.real_nodes else ():
+            BadNodes(folder.state_directory).add(node.name, f"{node.reason} (run {folder.id})")

@@ -169,7 +169,7 @@ def _within(period: Period, now: int, walltime: int | None, policy: Policy, over
         longest = min(usual_end - first, policy.max_walltime or usual_end)
         shortest = -(-longest // 2)
         return Span(first, usual_end - shortest, shortest, longest, usual_end)
-    limit = policy.calendar.time_off(period.start).end
+    limit = max(period.end, policy.calendar.time_off(period.start).end)
     last = min(limit - walltime, usual_end)
     if last < first and overrun and first < period.end - LAST_USEFUL_HOURS:
         last = (first + usual_end) // 2

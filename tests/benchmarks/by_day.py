@@ -5,8 +5,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from benchmarks.timing import command_seconds, import_distributed, interleaved, show
 from support.site import local_site
-from timing import command_seconds, import_distributed, interleaved, show
 
 SCRIPT = "from distributed import Client\nclient = Client()\nclient.gather(client.map(abs, range(10)))"
 

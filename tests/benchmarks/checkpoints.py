@@ -4,8 +4,8 @@ import statistics
 import tempfile
 from pathlib import Path
 
+from benchmarks.timing import show
 from support.site import local_site
-from timing import show
 
 SCRIPT = """
     import json, time

@@ -4,9 +4,9 @@ import json
 import statistics
 import sys
 
+from benchmarks.timing import show
 from support.oar import OarTestbed
 from support.site import until
-from timing import show
 
 ROUNDS = 5
 

@@ -2,7 +2,7 @@
 
 import random
 
-from timing import interleaved, seconds, show
+from benchmarks.timing import interleaved, seconds, show
 
 from dask_oarnight.planning.reservation import Span
 from dask_oarnight.planning.slots import Demand, Host, Planning, Search

@@ -79,8 +79,6 @@ def test_three_attempts_with_a_lost_node(oar, testbed, tmp_path):
         3,
         "--name",
         "random walks",
-        "--experiment",
-        ATTACK,
     )
     oar.await_file("halfway")
     testbed.kill("alpha-3", "python")
@@ -92,7 +90,7 @@ def test_three_attempts_with_a_lost_node(oar, testbed, tmp_path):
     document = chromium(page, tmp_path / "profile", "--dump-dom")
     assert "<script" not in document
     assert "<title>random walks: COMPLETED</title>" in document
-    assert document.count("&lt;script&gt;document.title") >= 2
+    assert document.count("&lt;script&gt;document.title") == 1
     assert re.findall(r'<figure id="(\w+)"[^>]*><svg', document) == [
         "timeline",
         "tasks",
@@ -102,6 +100,8 @@ def test_three_attempts_with_a_lost_node(oar, testbed, tmp_path):
     ]
     for words in ("alpha-3.oar.test was lost", "ValueError in simulate", "Attempt 3 used", "numpy "):
         assert words in document
+    tasks_saved_reused = re.findall(r'<td class="number">(\d+)</td>', document)[-3:]
+    assert tasks_saved_reused == ["238", "40", "79"]
     assert not re.search(r'(src|href)="(?!#|data:)', document)
 
     picture = Path(os.environ.get("OARNIGHT_REPORT_PICTURE", tmp_path / "report.png"))
@@ -111,3 +111,13 @@ def test_three_attempts_with_a_lost_node(oar, testbed, tmp_path):
     pixels = matplotlib.image.imread(picture)[..., :3]
     for status in ("INTERRUPTED", "COMPLETED", "RUNNING"):
         assert (np.abs(pixels - matplotlib.colors.to_rgb(COLOURS[status])).max(axis=2) < 0.02).sum() > 3000
+
+
+def test_markup_in_a_name_stays_text(local, tmp_path):
+    run = local.submit(
+        "", "--reservation", "+5h", "--name", f"</title>{ATTACK}", "--experiment", ATTACK, args=[ATTACK]
+    )
+    local.oarnight("report", run, "-o", "page.html")
+    document = chromium(local.directory / "page.html", tmp_path / "profile", "--dump-dom")
+    assert "<script" not in document
+    assert document.count("&lt;script&gt;document.title") == 4
