@@ -2,16 +2,17 @@
 
 import logging
 import os
+import re
 import shlex
 import signal
 import subprocess
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from dask_oarnight.errors import BackendDown, NoRoom, Refused
+from dask_oarnight.errors import BackendDown, BadInput, NoRoom, Refused
 from dask_oarnight.planning.calendar import Period
 from dask_oarnight.planning.slots import Planning
 from dask_oarnight.request import Request
@@ -195,6 +196,25 @@ class Backend(ABC):
     @abstractmethod
     def on_node(self, node: str, command: Sequence[str]) -> list[str]:
         """Inside a job: the command line that runs ``command`` on another of its nodes."""
+
+
+def split_directives(directives: Iterable[str], prefix: str) -> list[tuple[str, ...]]:
+    """``job_extra_directives`` as options, each with its value if it has one."""
+    options: list[tuple[str, ...]] = []
+    for directive in directives:
+        takes_value = False
+        for word in shlex.split(directive.removeprefix(prefix)):
+            if match := re.fullmatch(r"(--[\w-]+)(?:=(.*))?|(-[\w-])(.+)?", word, re.DOTALL):
+                options.append(tuple(part for part in match.groups() if part is not None))
+                takes_value = len(options[-1]) == 1
+            elif takes_value:
+                options[-1], takes_value = (*options[-1], word), False
+            else:
+                # It would be taken for the job's command, and ours dropped without a word.
+                raise BadInput(
+                    f"job_extra_directives: {word!r} in {directive!r} belongs to no option. Quote it."
+                )
+    return options
 
 
 def call(

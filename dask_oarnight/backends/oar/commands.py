@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime, timezone, tzinfo
 
 from dask_oarnight import text
-from dask_oarnight.backends.base import Submission
+from dask_oarnight.backends.base import Submission, split_directives
 from dask_oarnight.errors import BadInput
 from dask_oarnight.request import Request
 
@@ -83,11 +83,12 @@ def node_share(request: Request) -> Share:
 def extras(request: Request) -> Extras:
     conditions, types, options = [], [], []
     for directive in request.job_extra_directives:
-        words = shlex.split(directive)
-        # dask-jobqueue's users write -p cluster='dahu', whose quotes belong to SQL.
-        if bare := re.fullmatch(r"""\s*(?:-p|--property)[ =]\s*([^"'\s].*)""", directive, re.DOTALL):
-            words = ["-p", bare[1]]
-        for option, *values in _grouped(words, directive):
+        # dask-jobqueue's users write -p cluster='dahu', whose quotes belong to SQL, and -r DATE TIME unquoted.
+        if bare := re.fullmatch(
+            r"""\s*(-p|--property|-r|--reservation)[ =]\s*([^"'\s].*)""", directive, re.DOTALL
+        ):
+            directive = shlex.join(bare.groups())
+        for option, *values in split_directives([directive], "#OAR "):
             name = _LONG_NAMES.get(option, option)
             if name in _OURS:
                 raise BadInput(f"job_extra_directives: {option} would fight the booking. Use {_OURS[name]}.")
@@ -98,19 +99,6 @@ def extras(request: Request) -> Extras:
             else:
                 options.append((option, *values))
     return Extras(tuple(conditions), tuple(types), tuple(options))
-
-
-def _grouped(words: list[str], directive: str) -> list[list[str]]:
-    groups: list[list[str]] = []
-    for word in words:
-        if match := re.fullmatch(r"(--[\w-]+)(?:=(.*))?|(-\w)=?(.+)?", word, re.DOTALL):
-            groups.append([part for part in match.groups() if part is not None])
-        elif groups and (len(groups[-1]) == 1 or _LONG_NAMES.get(groups[-1][0], groups[-1][0]) in _OURS):
-            groups[-1].append(word)
-        else:
-            # OAR would take it for the job's command, and drop ours without a word.
-            raise BadInput(f"job_extra_directives: {word!r} in {directive!r} belongs to no option. Quote it.")
-    return groups
 
 
 def job_types(request: Request) -> list[str]:

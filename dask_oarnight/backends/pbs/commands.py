@@ -2,14 +2,13 @@
 
 import math
 import re
-import shlex
 from collections.abc import Sequence
 from datetime import datetime, tzinfo
 from pathlib import Path
 from typing import Literal
 
 from dask_oarnight.backends import queueing
-from dask_oarnight.backends.base import Submission
+from dask_oarnight.backends.base import Submission, split_directives
 from dask_oarnight.backends.queueing import Option
 from dask_oarnight.errors import BadInput
 from dask_oarnight.request import Request
@@ -35,20 +34,7 @@ _ADMISSION = re.compile(r"-[AP] |-W group_list=|-l (qos|storage|filesystems|part
 
 
 def extras(request: Request) -> list[Option]:
-    options: list[Option] = []
-    for directive in request.job_extra_directives:
-        takes_value = False
-        for word in shlex.split(directive.removeprefix(PREFIX)):
-            if match := re.fullmatch(r"(-[\w-])(.+)?", word, re.DOTALL):
-                options.append(tuple(part for part in match.groups() if part))
-                takes_value = not match[2]
-            elif takes_value:
-                options[-1], takes_value = (*options[-1], word), False
-            else:
-                # qsub would take it for the job's script.
-                raise BadInput(
-                    f"job_extra_directives: {word!r} in {directive!r} belongs to no option. Quote it."
-                )
+    options = split_directives(request.job_extra_directives, PREFIX)
     for option in options:
         ours = _OURS.get(option[0])
         for resource in option[-1].split(",") if option[0] == "-l" else ():

@@ -1,13 +1,11 @@
 """Builds the arguments of ``sbatch`` and ``srun``. Pure functions."""
 
 import math
-import re
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from dask_oarnight.backends import queueing
-from dask_oarnight.backends.base import WARNING_SIGNAL, Submission
+from dask_oarnight.backends.base import WARNING_SIGNAL, Submission, split_directives
 from dask_oarnight.backends.queueing import Option
 from dask_oarnight.errors import BadInput
 from dask_oarnight.planning.durations import MINUTE
@@ -61,19 +59,7 @@ def _name(option: Option) -> str:
 
 def extras(request: Request) -> dict[str, Option]:
     """``job_extra_directives``, by the long name of each option."""
-    options: list[Option] = []
-    for directive in request.job_extra_directives:
-        takes_value = False
-        for word in shlex.split(directive.removeprefix(PREFIX)):
-            if match := re.fullmatch(r"(--[\w-]+)(?:=(.*))?|(-\w)(.+)?", word, re.DOTALL):
-                options.append(tuple(part for part in match.groups() if part is not None))
-                takes_value = len(options[-1]) == 1
-            elif takes_value:
-                options[-1], takes_value = (*options[-1], word), False
-            else:
-                raise BadInput(
-                    f"job_extra_directives: {word!r} in {directive!r} belongs to no option. Quote it."
-                )
+    options = split_directives(request.job_extra_directives, PREFIX)
     for option in options:
         # sbatch takes any unambiguous start of a long option.
         if ours := next((name for name in _OURS if name.startswith(_name(option))), None):
