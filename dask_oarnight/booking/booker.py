@@ -100,12 +100,15 @@ class Booker:
         previous = history.previous
         if previous is None:
             return first
+        # A job that was lost before its time is not made up for earlier.
+        since = max(now, int(previous.start or 0))
         if first.kind not in ("night", "weekend"):
-            return When("earliest", now)
-        when = self.scout.when(now, "tonight" if first.kind == "night" else "weekend")
+            return When("earliest", since)
+        alike = "tonight" if first.kind == "night" else "weekend"
+        when = self.scout.when(since, alike)
         # A fault should not waste the rest of its night, but a run that had its time waits for the next.
         if previous.status is Status.TIMED_OUT and not resumed and when.start <= (previous.start or 0):
-            when = self.scout.when(when.end or now, "tonight" if first.kind == "night" else "weekend")
+            when = self.scout.when(when.end or since, alike)
         return replace(when, or_later=True)
 
     def _expiry(self, when: When) -> int | None:

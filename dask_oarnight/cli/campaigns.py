@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from dask_oarnight import config, text
+from dask_oarnight import backends, config, text
 from dask_oarnight.booking.submit import Application
 from dask_oarnight.campaigns import databases, day, ledger, unfolding
 from dask_oarnight.campaigns.command_file import read_commands
@@ -198,7 +198,8 @@ def sacred(
     with day.driver(request, "sacred", [*map(str, queue.databases)], code) as program:
         made = dispatch.apply(resolved, program, campaign=Campaign("sacred", task_size, queue.stored()))
         made.notes += notes
-        if request.backend != "local" and any(d.hosts.startswith(_LOOPBACK) for d in queue.databases):
+        on_loopback = any(database.hosts.startswith(_LOOPBACK) for database in queue.databases)
+        if on_loopback and not backends.stays_here(request.backend):
             made.notes.append("On a node, a loopback address is that node. Name the database's host instead.")
         if request.dry_run:
             items = [

@@ -36,4 +36,5 @@ def test_short_runs_of_one_night_need_one_reservation_and_a_larger_one_its_own(o
     flags = ["--share-night", "--reservation", "tomorrow night", "--walltime", "4h"]
     first, *_ = (oar.submit("", *flags, *more) for more in ([], [], [], ["--nodes", 2]))
     assert [run["status"] for run in oar.json("status")] == ["BOOKED", "QUEUED", "QUEUED", "BOOKED"]
+    assert oar.oarnight("status", "-v").stderr.count("$ oar") == 1
     assert testbed.job(oar.status(first)["attempts"][0]["job_id"])["walltime"] >= 12 * 3600

@@ -114,13 +114,15 @@ class OarBackend(Backend):
         try:
             gantt = _ask("oarstat", "-J", "--gantt", ",".join(commands.date(t, zone) for t in period))
             resources, jobs = answers.resource_table(gantt["resources"]), list(gantt["jobs"].values())
+            if not all(job.keys() >= answers.PLANNING_KEYS for job in jobs):
+                raise KeyError
         except (BackendDown, KeyError, TypeError) as error:
             blind = (
                 str(error)
                 if isinstance(error, BackendDown)
                 else "this OAR does not say which nodes jobs hold"
             )
-            resources = answers.resource_table(_ask("oarnodes", "-J"))
+            resources, jobs = answers.resource_table(_ask("oarnodes", "-J")), []
         matching: Collection[int] = resources
         if condition := commands.node_filter(request, excluded):
             try:

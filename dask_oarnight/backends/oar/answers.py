@@ -19,6 +19,7 @@ Record = Mapping[str, Any]
 
 # SCHEDULER_JOB_SECURITY_TIME and SCHEDULER_GANTT_HOLE_MINIMUM_TIME, as shipped. Users cannot read them.
 GAP_BEFORE, GAP_AFTER, SHORTEST_GAP = 60, 61, 360
+PLANNING_KEYS = {"state", "start_time", "walltime", "resource_id", "submission_time"}
 _ENDED = ("Terminated", "Error")
 _WAITING = ("Waiting", "Hold", "toAckReservation")
 _CHATTER = re.compile(r"OAR_JOB_ID=|waiting (for )?(validation|approval)|Modify resource description|INFO:")
