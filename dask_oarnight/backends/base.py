@@ -32,6 +32,10 @@ class Busy(NoRoom):
         self.could_start = could_start
 
 
+class Silent(BackendDown):
+    """A batch command hung. Its siblings would too."""
+
+
 class OverLimit(Refused):
     """The site will take the job later: the user holds too many, or it is too far ahead."""
 
@@ -239,6 +243,6 @@ def call(
     except OSError as error:
         raise BackendDown(f"Cannot run {command[0]}: {error.strerror}. Is this the frontend?") from None
     except subprocess.TimeoutExpired:
-        raise BackendDown(f"{command[0]} gave no answer in {timeout:.0f} s. Try again later.") from None
+        raise Silent(f"{command[0]} gave no answer in {timeout:.0f} s. Try again later.") from None
     logger.debug("%s[exit %d]", (output + errors)[:20_000], process.returncode)
     return subprocess.CompletedProcess(command, process.returncode, output, errors)

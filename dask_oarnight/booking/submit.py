@@ -19,7 +19,7 @@ from dask_oarnight.errors import BackendDown, BadInput, OARNightError, Refused
 from dask_oarnight.planning.reservation import spans
 from dask_oarnight.request import Request
 from dask_oarnight.runs import creation, launcher
-from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.folder import RUN_VARIABLE, RunFolder
 from dask_oarnight.runs.program import Program
 
 
@@ -40,7 +40,7 @@ class Preview:
 
 
 def refuse_inside_a_run() -> None:
-    if "OARNIGHT_RUN" in os.environ:
+    if RUN_VARIABLE in os.environ:
         raise Refused("One script is one booking: a run cannot book another. Call book() from outside.")
 
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from dask_oarnight.night.plan import Plan
 from dask_oarnight.runs import files
-from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.folder import RUN_VARIABLE, RunFolder
 from dask_oarnight.runs.snapshot import Snapshot
 
-RUN, ATTEMPT, SCRATCH = "OARNIGHT_RUN", "OARNIGHT_ATTEMPT", "OARNIGHT_SCRATCH"
+RUN, ATTEMPT, SCRATCH = RUN_VARIABLE, "OARNIGHT_ATTEMPT", "OARNIGHT_SCRATCH"
 
 
 def announce(folder: RunFolder, attempt: int, scratch: str) -> None:

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from dask_oarnight.request import Request
 
 FORMAT = 1
+# Holds the folder's path in every process of a running attempt.
+RUN_VARIABLE = "OARNIGHT_RUN_DIRECTORY"
 _RECORD_KEYS = {"id", "name", "experiment", "created", "backend", "site", "timezone", "max_attempts"}
 
 

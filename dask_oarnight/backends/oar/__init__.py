@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from dask_oarnight import text
-from dask_oarnight.backends.base import CANCEL_SIGNAL, Allocation, Backend, Job, Submission, call
+from dask_oarnight.backends.base import CANCEL_SIGNAL, Allocation, Backend, Job, Silent, Submission, call
 from dask_oarnight.backends.oar import answers, commands
 from dask_oarnight.backends.oar.api import Api
 from dask_oarnight.backends.oar.platform import PRODUCTION_QUEUES, Hardware
@@ -116,6 +116,8 @@ class OarBackend(Backend):
             resources, jobs = answers.resource_table(gantt["resources"]), list(gantt["jobs"].values())
             if not all(job.keys() >= answers.PLANNING_KEYS for job in jobs):
                 raise KeyError
+        except Silent:
+            raise
         except (BackendDown, KeyError, TypeError) as error:
             blind = (
                 str(error)
