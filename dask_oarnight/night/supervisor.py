@@ -111,7 +111,7 @@ class Supervisor:
 
         events = self._history.attempt(number).events
         # A job can start before its submitter has heard of it.
-        self._booked = (events.get("booked") or events["submitting"]) | {"job_id": allocation.job_id}
+        self._booked: Event = (events.get("booked") or events["submitting"]) | {"job_id": allocation.job_id}
         self._job_end, self._end = _ends(self._booked, allocation, self._request)
         self._walltime = int(self._request.walltime or self._booked["end"] - self._booked["start"])
         self._usual_margin = self._request.margin(self._walltime)
