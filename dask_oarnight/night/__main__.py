@@ -1,8 +1,20 @@
 """``python -m dask_oarnight.night ROLE RUN ...``, as a run's launcher and its supervisor call it."""
 
+import resource
 import sys
+from contextlib import suppress
 
 from dask_oarnight.runs.folder import RunFolder
+
+_DESCRIPTORS = 2**17
+
+
+def _allow_many_connections() -> None:
+    """The usual limit of 1,024 descriptors would stop the scheduler at a few hundred workers."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def main(role: str, run: str, *arguments: str) -> None:
@@ -13,6 +25,7 @@ def main(role: str, run: str, *arguments: str) -> None:
         wake(folder, arguments)
         return
     attempt = int(arguments[0])
+    _allow_many_connections()
     if role == "supervise":
         from dask_oarnight.night.supervisor import supervise
 

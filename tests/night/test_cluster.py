@@ -65,7 +65,7 @@ def test_scaling_adapting_and_attaching_again(local):
 
 def test_dask_settings_of_the_afternoon_reach_scheduler_and_workers(local):
     script = """
-        import dask, json
+        import dask, json, resource
         from distributed import Client
         from dask_oarnight import OARNightCluster
 
@@ -78,11 +78,15 @@ def test_dask_settings_of_the_afternoon_reach_scheduler_and_workers(local):
             client.submit(dask.config.get, "distributed.worker.memory.target").result(),
             cluster.scheduler_address[:3],
             cluster.dashboard_link,
+            client.run_on_scheduler(resource.getrlimit, resource.RLIMIT_NOFILE)[0] > 512,
         ]))
         raise SystemExit(4)
     """
     local.write("script.py", script)
-    assert '[[9, 420], 0.5, "tcp", ""]' in local.run("python", "script.py", code=4).stdout
+    assert (
+        '[[9, 420], 0.5, "tcp", "", true]'
+        in local.run("sh", "-c", "ulimit -Sn 512; python script.py", code=4).stdout
+    )
 
 
 def test_workers_that_cannot_start_fail_the_run_at_once(local):
