@@ -234,7 +234,13 @@ def test_a_submitter_killed_halfway_leaves_a_job_that_status_finds_and_cancel_re
 
 def test_ctrl_c_during_the_submission_leaves_nothing_booked(oar, testbed):
     oar.stand_in("oarsub", f'/usr/bin/oarsub "$@" >/dev/null; kill -{signal.SIGINT:d} $PPID')
-    oar.write("script.py", "from dask_oarnight import OARNightCluster\nOARNightCluster(reservation='+5h')")
+    script = """
+        import signal
+        from dask_oarnight import OARNightCluster
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # ignored if pytest runs in the background
+        OARNightCluster(reservation="+5h")
+    """
+    oar.write("script.py", script)
     assert "KeyboardInterrupt" in oar.run("python", "script.py", code=None).stderr
     until(lambda: not testbed.live_jobs(), 30)
     assert oar.status("last")["status"] == "CANCELLED"

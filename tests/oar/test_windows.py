@@ -181,7 +181,7 @@ def test_subnets_gpus_and_types_reach_oar(oar, testbed):
         seen = client.run(lambda: os.environ["CUDA_VISIBLE_DEVICES"])
         print(json.dumps(sorted([gpu, client.nthreads()[worker]] for worker, gpu in seen.items())))
     """
-    run = oar.submit(script, "--subnets", 1, "--gpus", 2, "--job-types", "idempotent")
+    run = oar.submit(script, "--subnets", 1, "--cluster", "beta", "--gpus", 2, "--job-types", "idempotent")
     (attempt,) = oar.finish(run)["attempts"]
     assert (attempt["subnets"], attempt["nodes"]) == (["10.158.0.0/22"], ["beta-1.oar.test"])
     assert oar.printed(run) == [["0", 1], ["1", 1]]

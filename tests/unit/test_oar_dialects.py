@@ -61,6 +61,14 @@ def test_several_clusters_and_subnets():
     assert given["-l"] == "slash_22=2+{cluster='gros'}/nodes=4+{cluster='grue'}/nodes=1,walltime=13:55:00"
 
 
+def test_with_subnets_the_filter_binds_the_nodes_alone():
+    given = arguments((2,), nodes=2, subnets=1, cluster="gros", properties="eth='25'")
+    assert given["-l"] == "slash_22=1+{(eth='25') AND (cluster='gros')}/nodes=2,walltime=13:55:00"
+    assert "-p" not in given
+    with pytest.raises(BadInput, match="With subnets"):
+        arguments((2,), nodes=2, subnets=1, properties="a='}'")
+
+
 @pytest.mark.parametrize(
     ("keywords", "words"),
     [

@@ -99,7 +99,7 @@ class OarBackend(Backend):
 
     def check(self, request: Request) -> list[str]:
         commands.job_types(request)
-        commands.node_filter(request)
+        commands.job_filter(request)
         notes = []
         if request.gpus and request.cores and not request.resource_spec:
             notes.append(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime, timezone, tzinfo
 
 from dask_oarnight import text
-from dask_oarnight.backends.base import Submission, split_directives
+from dask_oarnight.backends.base import Submission, Window, split_directives
 from dask_oarnight.errors import BadInput
 from dask_oarnight.request import Request
 
@@ -125,14 +125,32 @@ def node_filter(request: Request, excluded: Collection[str] = ()) -> str | None:
         conditions.append(f"{per_core}>={math.ceil(request.memory / request.cores / 2**20)}")
     if excluded:
         conditions.append(f"network_address NOT IN ({', '.join(map(_literal, sorted(excluded)))})")
+    return _all_of(conditions)
+
+
+def _all_of(conditions: Sequence[str | None]) -> str | None:
     present = [condition for condition in conditions if condition]
     return present[0] if len(present) == 1 else " AND ".join(f"({c})" for c in present) or None
 
 
-def resources(request: Request, sizes: Sequence[int], walltime: int) -> str:
+def job_filter(request: Request, excluded: Collection[str] = ()) -> str | None:
+    """``-p`` binds subnets too, which have no cluster, GPU or address: with them, it moves into ``-l``."""
+    condition = node_filter(request, excluded)
+    if request.subnets and "}" in (condition or ""):
+        raise BadInput(f"With subnets, OAR cannot read the '}}' in {condition!r}. Rewrite it without.")
+    return None if request.subnets else condition
+
+
+def resources(request: Request, window: Window) -> str:
     share = "".join(f"/{name}={number}" for name, number in node_share(request).levels)
-    prefixes = [f"{{cluster={_literal(name)}}}" for name, _ in request.nodes.by_cluster] or [""]
-    parts = [f"{prefix}/nodes={size}{share}" for prefix, size in zip(prefixes, sizes, strict=True)]
+    common = node_filter(request, window.excluded) if request.subnets else None
+    clusters: list[str | None] = [f"cluster={_literal(name)}" for name, _ in request.nodes.by_cluster]
+    conditions = [_all_of([cluster, common]) for cluster in clusters or [None]]
+    parts = [
+        (f"{{{condition}}}" if condition else "") + f"/nodes={size}{share}"
+        for condition, size in zip(conditions, window.sizes, strict=True)
+    ]
+    walltime = window.walltime
     if request.subnets:
         parts.insert(0, f"slash_22={request.subnets}")
     return f"{'+'.join(parts)},walltime={walltime // 3600}:{walltime // 60 % 60:02}:{walltime % 60:02}"
@@ -176,7 +194,7 @@ def options(submission: Submission, site_zone: tzinfo, now: float) -> list[tuple
     # OAR 3 knows only the long form of --name. A quote in -d would turn the node Suspected.
     needed: list[tuple[str, ...]] = [
         ("--name", submission.name),
-        ("-l", resources(request, window.sizes, window.walltime)),
+        ("-l", resources(request, window)),
         ("-d", "/"),
     ]
     if window.booking == "reserve":
@@ -190,7 +208,7 @@ def options(submission: Submission, site_zone: tzinfo, now: float) -> list[tuple
     optional = {
         "-q": request.queue,
         "--project": request.project,
-        "-p": node_filter(request, window.excluded),
+        "-p": job_filter(request, window.excluded),
         "-O": log,
         "-E": log,
         "--checkpoint": str(warning_lead(submission)),
