@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from dask_oarnight import config, text
 from dask_oarnight.booking import actions, backlog, mirror
+from dask_oarnight.booking.openssl import isolate_socket_errors
 from dask_oarnight.booking.reconcile import RunState, is_in_backlog, look
 from dask_oarnight.errors import OARNightError, Refused, WaitTimeout
 from dask_oarnight.runs import folder as folders
@@ -59,6 +60,7 @@ def live_cluster(folder: RunFolder) -> dict[str, Any]:
 def dask_security(folder: RunFolder) -> "Security":
     from distributed import Security
 
+    isolate_socket_errors()
     setting, pem = folder.request.security, str(folder.certificate)
     if isinstance(setting, dict):
         return Security(require_encryption=True, **setting)

@@ -8,6 +8,7 @@ import sys
 from importlib.machinery import FileFinder
 from typing import Any
 
+from dask_oarnight.booking.openssl import isolate_socket_errors
 from dask_oarnight.night.plan import Plan
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RUN_VARIABLE, RunFolder
@@ -38,6 +39,7 @@ class _FrozenPathHook:
 
 def enter(folder: RunFolder, plan: Plan) -> Snapshot:
     """Go to the working directory, and import the user's code from its frozen copy."""
+    isolate_socket_errors()
     snapshot = Snapshot(folder.code(plan.code_version))
     os.chdir(plan.directory)
     roots = [snapshot.frozen(root) for root in snapshot.import_roots]
