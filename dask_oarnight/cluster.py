@@ -17,8 +17,8 @@ from distributed.deploy.spec import ProcessInterface, SpecCluster
 from distributed.utils import NoOpAwaitable
 
 from dask_oarnight import config, text
-from dask_oarnight.booking.run import Run, dask_security
-from dask_oarnight.booking.submit import Preview
+from dask_oarnight.booking.run import Run
+from dask_oarnight.booking.submit import Application, Preview
 from dask_oarnight.errors import BadInput, OARNightError, Refused
 from dask_oarnight.night import attach
 from dask_oarnight.night.context import Session, session
@@ -26,6 +26,7 @@ from dask_oarnight.night.plan import LOOPBACK
 from dask_oarnight.night.roster import node_of
 from dask_oarnight.runs import launcher
 from dask_oarnight.runs.program import Program
+from dask_oarnight.runs.tls import dask_security
 from dask_oarnight.sites import dispatch
 
 # Importing dask-jobqueue makes Ctrl-C exit with status 0, which would pass for success.
@@ -112,6 +113,17 @@ def _booking_options(options: dict[str, Any]) -> config.Resolved:
     return config.resolve(options, "oar" if section in (None, config.SECTION) else section)
 
 
+def _book(application: Application | dispatch.Tender) -> tuple[Run, int]:
+    """Book, print the receipt, and wait if asked to. Returns the run and the status to exit with."""
+    state = application.book()
+    print(application.receipt(state), flush=True)
+    if not application.request.wait:
+        return Run(state.folder), 0
+    from dask_oarnight.cli.follow import follow_to_end
+
+    return Run(state.folder), follow_to_end(state.folder)
+
+
 class OARNightCluster(JobQueueCluster):
     """A Dask cluster on nodes that are booked for later.
 
@@ -156,14 +168,8 @@ class OARNightCluster(JobQueueCluster):
         if resolved.request.dry_run:
             self._preview = dispatch.apply(resolved, Program.for_preview(), is_running=True).preview()
             return
-        application = dispatch.apply(resolved, Program.running(), is_running=True)
-        state = application.book()
-        print(application.receipt(state), flush=True)
-        if resolved.request.wait:
-            from dask_oarnight.cli.follow import follow_to_end
-
-            sys.exit(follow_to_end(state.folder))
-        sys.exit(0)
+        _, status = _book(dispatch.apply(resolved, Program.running(), is_running=True))
+        sys.exit(status)
 
     @classmethod
     def book(cls, script: str | os.PathLike[str], args: Iterable[object] = (), **options: Any) -> Run:
@@ -174,15 +180,7 @@ class OARNightCluster(JobQueueCluster):
         """
         resolved = _booking_options(options)
         application = dispatch.apply(resolved, Program.of_script(script, args))
-        if resolved.request.dry_run:
-            return cast(Run, application.preview())
-        state = application.book()
-        print(application.receipt(state), flush=True)
-        if resolved.request.wait:
-            from dask_oarnight.cli.follow import follow_to_end
-
-            follow_to_end(state.folder)
-        return Run(state.folder)
+        return cast(Run, application.preview()) if resolved.request.dry_run else _book(application)[0]
 
     def _warn_of_other_options(self, options: dict[str, Any]) -> None:
         frozen, differing = self._session.folder.request, []

@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from dask_oarnight import as_typed
 from dask_oarnight.errors import BadInput
 from dask_oarnight.request import OPTIONS, Nodes, Request, parse_option
 
@@ -162,77 +163,15 @@ def user_settings(section: str) -> dict[str, Any]:
     if not isinstance(current, Mapping):
         raise BadInput(f"jobqueue.{section} must be a mapping of options, not {current!r}.")
     defaults = config.get(f"jobqueue.{section}", {}, config.merge(*config.defaults))
-    typed = _typed_section(section)
+    typed = as_typed.section_of(section)
     settings = {}
     for key, value in current.items():
         name = str(key).replace("-", "_")
         if name in typed or key not in defaults or value != defaults[key]:
             origin = f"jobqueue.{section}.{key}" if section == SECTION else None
-            if (value := _as_typed(name, value, typed.get(name), origin)) is not None:
+            if (value := as_typed.restore(name, value, typed.get(name), origin)) is not None:
                 settings[name] = value
     return settings
-
-
-@dataclass(frozen=True)
-class _Typed:
-    text: str
-    value: Any
-
-
-def _as_typed(name: str, value: Any, typed: Any, origin: str | None) -> Any:
-    """Undo YAML's guesses: it reads ``2:30`` as 150, and ``NO`` as false."""
-    if isinstance(value, Mapping) and name != "scheduler_options":
-        children = typed if isinstance(typed, dict) else {}
-        names = {key: str(key).replace("-", "_") for key in value}
-        return {key: _as_typed(names[key], value[key], children.get(names[key]), origin) for key in value}
-    if isinstance(typed, _Typed) and typed.value == value and not isinstance(value, list | dict):
-        return typed.text if value is not None or (name, typed.text.lower()) == ("policy", "none") else None
-    hours = name in ("walltime", "max_walltime", "horizon")
-    if origin and hours and isinstance(value, int | float) and value >= 60:
-        raise BadInput(
-            f"{origin} arrived as the number {value}, which is also what YAML makes of an unquoted 2:30. "
-            f"Quote it: '2:30', or '{value}h'."
-        )
-    return value
-
-
-def _typed_section(section: str) -> dict[str, Any]:
-    import yaml
-
-    def tree(node: yaml.Node, loader: yaml.SafeLoader) -> Any:
-        if isinstance(node, yaml.MappingNode):
-            return {str(key.value).replace("-", "_"): tree(item, loader) for key, item in node.value}
-        return _Typed(str(node.value), loader.construct_object(node, deep=True))
-
-    config = dask_config()
-    found: dict[str, Any] = {}
-    for path in _config_files(config.paths):
-        try:
-            content = path.read_text()
-            if any(section in line.partition("#")[0] for line in content.splitlines()):
-                loader = yaml.SafeLoader(content)
-                if isinstance(root := loader.get_single_node(), yaml.MappingNode):
-                    config.update(found, tree(root, loader))
-        except (OSError, ValueError, yaml.YAMLError):
-            continue  # Dask skips what it cannot open, and has already refused what it cannot parse.
-    for variable, typed_text in os.environ.items():
-        if variable.startswith("DASK_JOBQUEUE__"):
-            *parents, key = variable[5:].lower().replace("-", "_").split("__")
-            value = config.get(".".join([*parents, key]), None, config.collect_env({variable: typed_text}))
-            branch: dict[str, Any] = {key: _Typed(typed_text, value)}
-            for parent in reversed(parents):
-                branch = {parent: branch}
-            config.update(found, branch)
-    typed = config.get(f"jobqueue.{section}", {}, found)
-    return typed if isinstance(typed, dict) else {}
-
-
-def _config_files(paths: list[str]) -> Iterator[Path]:
-    for path in map(Path, paths):
-        if os.path.isdir(path) and os.access(path, os.R_OK):
-            yield from sorted(file for file in path.iterdir() if file.suffix.lower() in (".yaml", ".yml"))
-        else:
-            yield path
 
 
 def distributed_settings() -> dict[str, Any]:

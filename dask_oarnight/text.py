@@ -32,6 +32,11 @@ def some_of(names: Iterable[str], limit: int = 5) -> str:
     return ", ".join(listed[:limit]) + more
 
 
+def cluster_of(host: str) -> str:
+    """The hardware cluster that a host's name tells: "gros" for gros-14.nancy.grid5000.fr."""
+    return host.partition(".")[0].rstrip("0123456789-")
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     from difflib import get_close_matches
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pwd
 import re
 import shlex
 import signal
@@ -200,6 +201,15 @@ class Backend(ABC):
     @abstractmethod
     def on_node(self, node: str, command: Sequence[str]) -> list[str]:
         """Inside a job: the command line that runs ``command`` on another of its nodes."""
+
+
+def user_name() -> str:
+    return pwd.getpwuid(os.getuid()).pw_name
+
+
+def clock_seconds(walltime: object) -> int:
+    """From seconds or ``H:M:S``."""
+    return sum(int(part) * 60**power for power, part in enumerate(reversed(str(walltime or 0).split(":"))))
 
 
 def split_directives(directives: Iterable[str], prefix: str) -> list[tuple[str, ...]]:

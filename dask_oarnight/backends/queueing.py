@@ -1,7 +1,5 @@
 """What batch systems have in common when users can only queue: Slurm and PBS."""
 
-import os
-import pwd
 import subprocess
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -39,10 +37,6 @@ class Machine:
 class QueueingBackend(Backend):
     reserves = False
     hook_is_a_job = True
-
-    @property
-    def _user(self) -> str:
-        return pwd.getpwuid(os.getuid()).pw_name
 
     def hook_problem(self, hook: Sequence[str]) -> str | None:
         return None

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from dask_oarnight import config, text
 from dask_oarnight.booking import actions, backlog, mirror
-from dask_oarnight.booking.openssl import isolate_socket_errors
 from dask_oarnight.booking.reconcile import RunState, is_in_backlog, look
 from dask_oarnight.errors import OARNightError, Refused, WaitTimeout
 from dask_oarnight.runs import folder as folders
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import LIVE, Status
+from dask_oarnight.runs.tls import dask_security
 
 if TYPE_CHECKING:
-    from distributed import Client, Security
+    from distributed import Client
 
 
 class Watcher:
@@ -55,21 +55,6 @@ def live_cluster(folder: RunFolder) -> dict[str, Any]:
     if state.status is not Status.RUNNING:
         raise Refused(f"Run {folder.id} is {state.status}: it has a cluster only while it is RUNNING.")
     return state.history.current.job
-
-
-def dask_security(folder: RunFolder) -> "Security":
-    from distributed import Security
-
-    isolate_socket_errors()
-    setting, pem = folder.request.security, str(folder.certificate)
-    if isinstance(setting, dict):
-        return Security(require_encryption=True, **setting)
-    if not setting:
-        return Security(require_encryption=False)
-    roles = {
-        f"tls_{role}_{part}": pem for role in ("client", "scheduler", "worker") for part in ("cert", "key")
-    }
-    return Security(require_encryption=True, tls_ca_file=pem, **roles)
 
 
 class Run:

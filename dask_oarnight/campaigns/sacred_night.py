@@ -35,7 +35,7 @@ def _place() -> Document:
     return {
         "job_id": own.folder.history().attempt(own.attempt).job_id,
         "site": record["site"],
-        "cluster": asked if asked and "," not in asked else node.partition(".")[0].rstrip("0123456789-"),
+        "cluster": asked if asked and "," not in asked else text.cluster_of(node),
         "node": node,
     }
 

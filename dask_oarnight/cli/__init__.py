@@ -18,7 +18,7 @@ _COMMANDS = {
     "logs": "look",
     "wait": "look",
     "report": "look",
-    "dashboard": "look",
+    "dashboard": "dashboard",
     "cancel": "act",
     "resume": "act",
     "deploy": "act",

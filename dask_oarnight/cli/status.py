@@ -29,10 +29,8 @@ _GROUPS: dict[str, Callable[[RunState], str]] = {
 
 def _clusters(state: RunState) -> str:
     """The clusters asked for, or else those that the hosts' names tell."""
-    hosts = (host.partition(".")[0] for attempt in state.history.jobs for host in attempt.hosts)
-    return str(
-        state.folder.record.get("cluster") or ",".join(sorted({h.rstrip("0123456789-") for h in hosts}))
-    )
+    seen = {text.cluster_of(host) for attempt in state.history.jobs for host in attempt.hosts}
+    return str(state.folder.record.get("cluster") or ",".join(sorted(seen)))
 
 
 def _with_commands(state: RunState) -> dict[str, Any]:

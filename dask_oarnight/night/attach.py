@@ -9,8 +9,8 @@ from dask.utils import parse_timedelta
 from distributed import Client, Security
 
 from dask_oarnight import text
-from dask_oarnight.booking.run import dask_security
 from dask_oarnight.night.context import Session, session
+from dask_oarnight.runs.tls import dask_security
 
 
 def warn(own: Session, words: str) -> None:

@@ -15,7 +15,6 @@ import psutil
 from distributed import Nanny
 from distributed.system import MEMORY_LIMIT
 
-from dask_oarnight.booking.run import dask_security
 from dask_oarnight.night import process
 from dask_oarnight.night.link import Link
 from dask_oarnight.night.plan import LOOPBACK, Plan
@@ -23,6 +22,7 @@ from dask_oarnight.night.roster import worker_name
 from dask_oarnight.night.sizing import WorkerSize, divide
 from dask_oarnight.request import STOCK_WORKER
 from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.tls import dask_security
 
 logger = logging.getLogger("dask_oarnight.agent")
 

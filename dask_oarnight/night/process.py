@@ -8,10 +8,10 @@ import sys
 from importlib.machinery import FileFinder
 from typing import Any
 
-from dask_oarnight.booking.openssl import isolate_socket_errors
 from dask_oarnight.night.plan import Plan
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RUN_VARIABLE, RunFolder
+from dask_oarnight.runs.openssl import isolate_socket_errors
 from dask_oarnight.runs.snapshot import Snapshot
 
 RUN, ATTEMPT, SCRATCH = RUN_VARIABLE, "OARNIGHT_ATTEMPT", "OARNIGHT_SCRATCH"

@@ -10,7 +10,6 @@ from typing import Any
 from distributed import Scheduler, SchedulerPlugin
 from distributed.core import Status
 
-from dask_oarnight.booking.run import dask_security
 from dask_oarnight.night import dashboard, process
 from dask_oarnight.night.link import Link
 from dask_oarnight.night.plan import LOOPBACK, Plan
@@ -18,6 +17,7 @@ from dask_oarnight.night.recorder import Recorder
 from dask_oarnight.night.reroute import Rerouter
 from dask_oarnight.night.roster import node_of
 from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.tls import dask_security
 
 # The address is in the plan, and the dashboard is ours to set up.
 _HANDLED_OPTIONS = ("host", "port", "interface", "dashboard", "dashboard_address")

@@ -5,14 +5,13 @@ import shutil
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any
 
 from dask_oarnight import __version__
 from dask_oarnight.errors import OARNightError
 from dask_oarnight.request import Request
-from dask_oarnight.runs import files, launcher, snapshot
+from dask_oarnight.runs import files, launcher, snapshot, tls
 from dask_oarnight.runs.folder import FORMAT, RunFolder
 from dask_oarnight.runs.program import Program
 
@@ -61,7 +60,7 @@ def create(
             directory.mkdir(mode=0o700, exist_ok=True)
         notes = snapshot.freeze(program, draft / "code" / "1", state_directory, request.snapshot)
         launcher.write(draft, path, request, program.directory)
-        files.publish(draft / "tls.pem", _certificate(path.name))
+        files.publish(draft / "tls.pem", tls.new_certificate(path.name))
         files.publish(draft / "dashboard-token", os.urandom(24).hex())
         files.publish_json(draft / "request.json", request.to_json())
         files.publish_json(draft / "dask.json", dask_settings)
@@ -79,24 +78,3 @@ def create(
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return RunFolder(path), notes
-
-
-def _certificate(run_id: str) -> str:
-    """A key and its self-signed certificate. Every process of the run shows it, and trusts no other."""
-    from cryptography import x509
-    from cryptography.hazmat.primitives import hashes, serialization
-    from cryptography.hazmat.primitives.asymmetric import ec
-
-    key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, f"oarnight-{run_id}")])
-    now = datetime.now(timezone.utc)
-    certificate = (
-        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
-        # Nodes' clocks may lag, and a run may be resumed years later.
-        .not_valid_before(now - timedelta(days=2))
-        .not_valid_after(now + timedelta(days=36500))
-        .sign(key, hashes.SHA256())
-    )
-    pem = serialization.Encoding.PEM
-    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    return (secret + certificate.public_bytes(pem)).decode()

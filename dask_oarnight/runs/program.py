@@ -34,6 +34,10 @@ class Program:
     def stem(self) -> str:
         return self.module.rpartition(".")[2] if self.module else Path(self.script).stem
 
+    def import_roots(self) -> list[str]:
+        """The folders that hold the user's code, projects installed in editable mode included."""
+        return list(dict.fromkeys([*self.code_path, *_editable_folders(self.package_path)]))
+
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
@@ -126,12 +130,11 @@ def installed_packages(package_path: Sequence[str]) -> dict[str, str]:
     return {name: version for name, version, _ in _distributions(reversed(package_path))}
 
 
-def editable_projects(package_path: Sequence[str]) -> dict[str, list[str]]:
-    """The root of each project installed in editable mode, with the folders that its modules load from."""
+def _editable_folders(package_path: Sequence[str]) -> Iterable[str]:
+    """The folders from which the modules of projects installed in editable mode load."""
     from importlib.util import find_spec
     from urllib.parse import unquote, urlparse
 
-    projects = {}
     for name, _, info in _distributions(package_path):
         try:
             origin = json.loads((info / "direct_url.json").read_bytes())
@@ -147,6 +150,4 @@ def editable_projects(package_path: Sequence[str]) -> dict[str, list[str]]:
             if module.isidentifier() and module != "__main__" and (spec := find_spec(module)):
                 found = spec.submodule_search_locations or [spec.origin or ""]
                 places += [os.path.dirname(os.path.realpath(path)) for path in found]
-        projects[root] = [path for path in dict.fromkeys(places) if Path(path).is_relative_to(root)]
-        projects[root] = [path for path in projects[root] if path not in package_path]
-    return projects
+        yield from (path for path in places if Path(path).is_relative_to(root) and path not in package_path)

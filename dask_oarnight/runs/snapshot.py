@@ -16,7 +16,7 @@ from typing import Any
 from dask_oarnight import text
 from dask_oarnight.errors import DamagedRun
 from dask_oarnight.runs import files
-from dask_oarnight.runs.program import Program, editable_projects, installed_packages
+from dask_oarnight.runs.program import Program, installed_packages
 from dask_oarnight.runs.selection import CODE, project_root, select
 
 # Above the project, a folder with more entries than this (/home, say) is not mirrored.
@@ -44,10 +44,9 @@ def _git_commit(directory: str) -> str | None:
 
 def freeze(program: Program, target: Path, state_directory: Path, copy: bool) -> list[str]:
     """Record the program in ``target``, with its code if ``copy``. Returns what the user should know."""
-    editable = [path for paths in editable_projects(program.package_path).values() for path in paths]
     manifest: dict[str, Any] = {
         "program": program.to_json(),
-        "import_roots": list(dict.fromkeys([*program.code_path, *editable])),
+        "import_roots": program.import_roots(),
         "packages": installed_packages(program.package_path),
         "git": _git_commit(os.path.dirname(program.script)),
         "directories": [],

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from dask_oarnight.errors import OARNightError
-from dask_oarnight.runs.program import Program, editable_projects
+from dask_oarnight.runs.program import Program
 from dask_oarnight.runs.selection import select
 
 
@@ -22,8 +22,7 @@ def files_under(path: str) -> Iterator[str]:
 
 def code_of(program: Program, state_directory: Path) -> tuple[list[str], list[str]]:
     """The folders that the program imports from, and the files that a booking here would freeze."""
-    editable = [path for paths in editable_projects(program.package_path).values() for path in paths]
-    roots = list(dict.fromkeys([*program.code_path, *editable]))
+    roots = program.import_roots()
     return roots, select(program.script, roots, leave_out=str(state_directory)).files
 
 

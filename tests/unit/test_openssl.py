@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 from distributed import Security
 
-from dask_oarnight.booking.openssl import IsolatedSocket
+from dask_oarnight.runs.openssl import IsolatedSocket
 
 
 def test_a_broken_pipe_on_one_socket_is_not_blamed_on_another():

@@ -1,7 +1,6 @@
 """OAR, through its commands."""
 
 import os
-import pwd
 import re
 import shutil
 import socket
@@ -14,7 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from dask_oarnight import text
-from dask_oarnight.backends.base import CANCEL_SIGNAL, Allocation, Backend, Job, Silent, Submission, call
+from dask_oarnight.backends.base import (
+    CANCEL_SIGNAL,
+    Allocation,
+    Backend,
+    Job,
+    Silent,
+    Submission,
+    call,
+    user_name,
+)
 from dask_oarnight.backends.oar import answers, commands
 from dask_oarnight.backends.oar.api import Api
 from dask_oarnight.backends.oar.platform import PRODUCTION_QUEUES, Hardware
@@ -65,10 +73,6 @@ class OarBackend(Backend):
 
     def version(self) -> str:
         return self._version
-
-    @property
-    def _user(self) -> str:
-        return pwd.getpwuid(os.getuid()).pw_name
 
     @property
     def _site_by_host_name(self) -> str | None:
@@ -145,7 +149,7 @@ class OarBackend(Backend):
             if request.booking == "besteffort"
             or resource.get("production") != ("NO" if production else "YES")
         }
-        return answers.planning(resources, jobs, matching, commands.node_share(request), self._user, blind)
+        return answers.planning(resources, jobs, matching, commands.node_share(request), user_name(), blind)
 
     def header(self, submission: Submission) -> str:
         options = commands.options(submission, named_zone(None), time.time())
@@ -171,14 +175,14 @@ class OarBackend(Backend):
         # OAR 3 hides a job that was deleted before it ran, and lists events apart.
         if hidden := set(job_ids) - records.keys():
             states = _ask("oarstat", "-s", "-J", *_selecting(hidden))
-            records |= {job_id: {"state": state, "user": self._user} for job_id, state in states.items()}
+            records |= {job_id: {"state": state, "user": user_name()} for job_id, state in states.items()}
         if bare := [job_id for job_id, r in records.items() if r["state"] == "Error" and "events" not in r]:
             events = _ask("oarstat", "-e", "-J", *_selecting(bare))
             records |= {job_id: records[job_id] | {"events": events.get(job_id)} for job_id in bare}
         return {job_id: answers.job(job_id, record) for job_id, record in records.items()}
 
     def own_jobs(self) -> list[Job]:
-        jobs = (answers.job(*item) for item in _ask("oarstat", "-f", "-J", "-u", self._user).items())
+        jobs = (answers.job(*item) for item in _ask("oarstat", "-f", "-J", "-u", user_name()).items())
         return [job for job in jobs if job.phase != "ended"]
 
     def cancel(self, job_id: str) -> None:

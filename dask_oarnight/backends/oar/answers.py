@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime, tzinfo
 from typing import Any
 
-from dask_oarnight.backends.base import Busy, Job, Node, OverLimit
+from dask_oarnight.backends.base import Busy, Job, Node, OverLimit, clock_seconds
 from dask_oarnight.backends.oar.commands import Share
 from dask_oarnight.errors import BackendDown, Refused
 from dask_oarnight.planning.slots import Host, OwnJob, Planning, Range
@@ -64,11 +64,6 @@ def _first(record: Record, *keys: str) -> int | None:
     return next((int(record[key]) for key in keys if record.get(key) not in (None, 0, "0", "")), None)
 
 
-def _seconds(walltime: object) -> int:
-    """Some sites print ``H:M:S``."""
-    return sum(int(part) * 60**power for power, part in enumerate(reversed(str(walltime or 0).split(":"))))
-
-
 def job(job_id: str, record: Record) -> Job:
     state, name = record["state"], record.get("name")
     start = _first(record, "startTime", "start_time", "scheduledStart", "scheduled_start")
@@ -77,7 +72,7 @@ def job(job_id: str, record: Record) -> Job:
         return Job(
             job_id, name, "ended", start, _first(record, "stopTime", "stop_time"), False, status, reason
         )
-    end = start + _seconds(record["walltime"]) if start and record.get("walltime") else None
+    end = start + clock_seconds(record["walltime"]) if start and record.get("walltime") else None
     reserved = record.get("reservation") not in (None, "None")
     return Job(job_id, name, "waiting" if state in _WAITING else "running", start, end, reserved)
 
@@ -142,7 +137,7 @@ def planning(
         if record["state"] in _ENDED or "besteffort" in (*record.get("types", ()), record.get("queue_name")):
             continue
         start, held = int(record["start_time"]), set(map(int, record["resource_id"]))
-        end = start + _seconds(record["walltime"])
+        end = start + clock_seconds(record["walltime"])
         for part in {part_of[number] for number in held if number in part_of}:
             bookings[part].append((start, end))
         if record.get("user") == user and record.get("queue_name") == "default":

@@ -2,14 +2,13 @@
 
 import json
 import os
-import pwd
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from dask_oarnight import text
-from dask_oarnight.backends.base import logger
+from dask_oarnight.backends.base import logger, user_name
 from dask_oarnight.errors import BackendDown, BadInput, Refused
 
 _KEYS = ("uri", "username", "password", "verify_ssl", "timeout", "sslcert", "sslkey", "ssluser")
@@ -62,7 +61,7 @@ def _settings(on_platform: bool) -> dict[str, Any]:
 class Api:
     def __init__(self, on_platform: bool) -> None:
         self._settings = _settings(on_platform)
-        self.user = str(self._settings.get("username") or pwd.getpwuid(os.getuid()).pw_name)
+        self.user = str(self._settings.get("username") or user_name())
 
     @cached_property
     def _client(self) -> Any:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from dask_oarnight import text
 from dask_oarnight.backends import queueing
-from dask_oarnight.backends.base import Allocation, Job, Submission, call
+from dask_oarnight.backends.base import Allocation, Job, Submission, call, user_name
 from dask_oarnight.backends.pbs import answers, commands
 from dask_oarnight.backends.queueing import Machine, Option, QueueingBackend
 from dask_oarnight.errors import BackendDown, OARNightError, Refused
@@ -152,7 +152,7 @@ class PbsBackend(QueueingBackend):
 
     def drop_hook(self, job_name: str) -> None:
         for job_id in _ask(
-            "qselect", "-u", self._user, "-s", "HQW", "-N", queueing.hook_name(job_name)
+            "qselect", "-u", user_name(), "-s", "HQW", "-N", queueing.hook_name(job_name)
         ).split():
             self.cancel(job_id)
 
@@ -192,7 +192,7 @@ class PbsBackend(QueueingBackend):
         return jobs
 
     def own_jobs(self) -> list[Job]:
-        jobs = self.query(_ask("qselect", "-u", self._user).split())
+        jobs = self.query(_ask("qselect", "-u", user_name()).split())
         return [job for job in jobs.values() if job.phase != "ended"]
 
     def cancel(self, job_id: str) -> None:

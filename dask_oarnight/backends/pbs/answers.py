@@ -9,7 +9,7 @@ from datetime import datetime, timezone
 from typing import Any
 from xml.etree import ElementTree
 
-from dask_oarnight.backends.base import Job, Node, OverLimit
+from dask_oarnight.backends.base import Job, Node, OverLimit, clock_seconds
 from dask_oarnight.backends.queueing import Machine, short_name, words_of
 from dask_oarnight.errors import BackendDown, Refused
 from dask_oarnight.runs.history import Status
@@ -88,11 +88,6 @@ def _moment(value: object) -> int | None:
     return int(datetime(year, month, day, hour, minute, second, tzinfo=timezone.utc).timestamp())
 
 
-def _walltime(record: Record) -> int:
-    parts = str(record.get("Resource_List", {}).get("walltime", 0)).split(":")
-    return sum(int(part) * 60**power for power, part in enumerate(reversed(parts)))
-
-
 def job(job_id: str, record: Record) -> Job:
     name, state = str(record["Job_Name"]), record["job_state"]
     start = _moment(record.get("stime") or record.get("start_time"))
@@ -101,7 +96,8 @@ def job(job_id: str, record: Record) -> Job:
         return Job(job_id, name, "ended", start, end, False, *_verdict(job_id, record))
     if state in _WAITING:
         start = _moment(record.get("estimated", {}).get("start_time") or record.get("Execution_Time"))
-    end = start + walltime if start and (walltime := _walltime(record)) else None
+    walltime = clock_seconds(record.get("Resource_List", {}).get("walltime"))
+    end = start + walltime if start and walltime else None
     return Job(job_id, name, "waiting" if state in _WAITING else "running", start, end)
 
 

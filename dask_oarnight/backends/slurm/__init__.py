@@ -9,7 +9,7 @@ from functools import cached_property
 
 from dask_oarnight import text
 from dask_oarnight.backends import queueing
-from dask_oarnight.backends.base import Allocation, Job, Submission, call
+from dask_oarnight.backends.base import Allocation, Job, Submission, call, user_name
 from dask_oarnight.backends.queueing import Option, QueueingBackend
 from dask_oarnight.backends.slurm import answers, commands
 from dask_oarnight.errors import BackendDown, Refused
@@ -115,11 +115,11 @@ class SlurmBackend(QueueingBackend):
         self._sbatch(commands.hook_options(submission, job_id), queueing.hook_script(submission, job_id))
 
     def drop_hook(self, job_name: str) -> None:
-        _ask("scancel", f"--user={self._user}", "--state=PENDING", f"--name={queueing.hook_name(job_name)}")
+        _ask("scancel", f"--user={user_name()}", "--state=PENDING", f"--name={queueing.hook_name(job_name)}")
 
     def _queue(self, states: Sequence[str] = ()) -> dict[str, Job]:
         # By user, since squeue fails on an id that it has forgotten.
-        selection = ["--all", f"--user={self._user}", *states]
+        selection = ["--all", f"--user={user_name()}", *states]
         return answers.queued_jobs(
             _ask("squeue", "--noheader", *selection, f"--Format={answers.QUEUE_FORMAT}")
         )

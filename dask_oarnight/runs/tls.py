@@ -1,0 +1,47 @@
+"""A run's certificate, and Dask's use of it."""
+
+from datetime import datetime, timedelta, timezone
+from typing import TYPE_CHECKING
+
+from dask_oarnight.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from distributed import Security
+
+
+def new_certificate(run_id: str) -> str:
+    """A key and its self-signed certificate. Every process of the run shows it, and trusts no other."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, f"oarnight-{run_id}")])
+    now = datetime.now(timezone.utc)
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
+        # Nodes' clocks may lag, and a run may be resumed years later.
+        .not_valid_before(now - timedelta(days=2))
+        .not_valid_after(now + timedelta(days=36500))
+        .sign(key, hashes.SHA256())
+    )
+    pem = serialization.Encoding.PEM
+    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    return (secret + certificate.public_bytes(pem)).decode()
+
+
+def dask_security(folder: RunFolder) -> "Security":
+    from distributed import Security
+
+    from dask_oarnight.runs.openssl import isolate_socket_errors
+
+    isolate_socket_errors()
+    setting, pem = folder.request.security, str(folder.certificate)
+    if isinstance(setting, dict):
+        return Security(require_encryption=True, **setting)
+    if not setting:
+        return Security(require_encryption=False)
+    roles = {
+        f"tls_{role}_{part}": pem for role in ("client", "scheduler", "worker") for part in ("cert", "key")
+    }
+    return Security(require_encryption=True, tls_ca_file=pem, **roles)
