@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -61,12 +62,20 @@ def scheduler_address(request: Request, own: str) -> str:
     if not host or host == "0.0.0.0":
         interface = options.get("interface") or request.interface
         host = interface_address(interface) if interface and own != LOOPBACK else own
-    if not (port := port or options.get("port") or ""):
-        with socket.socket() as probe:
-            probe.bind((host, 0))
-            port = probe.getsockname()[1]
     protocol = (request.protocol or ("tls" if request.security else "tcp")).removesuffix("://")
-    return f"{protocol}://{host}:{port}"
+    chosen = port or options.get("port") or _free_port(host, hold=protocol in ("tcp", "tls"))
+    return f"{protocol}://{host}:{chosen}"
+
+
+def _free_port(host: str, hold: bool) -> int:
+    """Held, it goes to no other process that asks for any port. Linux still lets the scheduler listen on it."""
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        probe.bind((host, 0))
+        port: int = probe.getsockname()[1]
+        if hold and sys.platform == "linux":
+            probe.detach()
+    return port
 
 
 def interface_address(interface: str) -> str:

@@ -48,7 +48,11 @@ async def _serve(folder: RunFolder, attempt: int, plan: Plan) -> None:
     guarded = dashboard.guard(scheduler, token, given.get("http_prefix") or "/", given.get("dashboard", True))
     # The job ends with the script, not with one of its client.shutdown() calls.
     scheduler.handlers["terminate"] = lambda **_: None
-    await scheduler
+    try:
+        await scheduler
+    except RuntimeError as error:
+        # The run's account quotes our last line, and Dask's own names no cause.
+        raise error.__cause__ or error from None
     link = await Link.open(plan.supervisor, folder.certificate)
     recorder = Recorder(scheduler, folder.attempt(attempt))
     liaison = _Liaison(scheduler, link)

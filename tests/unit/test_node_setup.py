@@ -1,0 +1,66 @@
+"""A node's checks, its scratch files, and the scheduler's address."""
+
+import socket
+import sys
+
+import pytest
+from tornado.netutil import bind_sockets
+
+from dask_oarnight.errors import OARNightError
+from dask_oarnight.night import health, plan
+from dask_oarnight.night.staging import Staging
+from dask_oarnight.request import Request
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux can hold a port for another socket")
+def test_the_schedulers_port_is_held_until_it_listens():
+    port = int(plan.scheduler_address(Request(), "127.0.0.1").rpartition(":")[2])
+    with socket.socket() as rival, pytest.raises(OSError, match="in use"):
+        rival.bind(("127.0.0.1", port))
+    with bind_sockets(port, "127.0.0.1")[0], socket.create_connection(("127.0.0.1", port)) as client:
+        assert client.getpeername()[1] == port
+
+
+def test_an_unknown_interface_names_those_that_exist():
+    with pytest.raises(OARNightError, match=r"no IPv4 interface 'ib9'. It has .*lo"):
+        plan.scheduler_address(Request(interface="ib9"), "192.0.2.1")
+
+
+def test_checks_that_hang_or_cannot_run_make_a_node_unhealthy(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    with pytest.raises(health.Unhealthy, match="cannot be written: Not a directory"):
+        health.check_scratch(tmp_path / "file/scratch", is_new=True)
+    monkeypatch.setattr(health, "_CHECK_TIMEOUT", 0.1)
+    with pytest.raises(health.Unhealthy, match="gave no answer"):
+        health.run_health_check("sleep 60", str(tmp_path), "node")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(health.Unhealthy, match="nvidia-smi cannot run"):
+        health.working_gpus(1)
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Tesla'")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    with pytest.raises(health.Unhealthy, match="only 1 of its 2 GPUs"):
+        health.working_gpus(2)
+
+
+def test_files_come_home_without_their_inputs_and_overwrite_nothing(tmp_path):
+    home, scratch = tmp_path / "home", tmp_path / "scratch"
+    (home / "data").mkdir(parents=True)
+    scratch.mkdir()
+    for name, content in {"data/in.txt": "input", "out.txt": "mine", "blocked": ""}.items():
+        (home / name).write_text(content)
+    staging = Staging(scratch, "gros-1.nancy")
+    staging.bring_in([str(home / "data")])
+    (scratch / "blocked").mkdir()
+    for name in ("data/new.txt", "out.txt", "blocked/lost.txt"):
+        (scratch / name).write_text("made")
+    for _ in range(2):
+        notes = staging.bring_home(["out.txt", "blocked"], home)
+    staging.bring_home(["data"], home)
+    found = {str(path.relative_to(home)): path.read_text() for path in home.rglob("*.txt")}
+    assert found == {
+        "data/in.txt": "input",
+        "data/new.txt": "made",
+        "out.txt": "mine",
+        "out.gros-1.txt": "made",
+    }
+    assert ["could not write" in notes[0], "overwrites nothing" in notes[1]] == [True, True]
