@@ -35,7 +35,10 @@ def main(role: str, run: str, *arguments: str) -> None:
 
         serve_node(folder, attempt, arguments[1])
     elif role == "scheduler":
-        from dask_oarnight.night.scheduler import serve_scheduler
+        from dask_oarnight.night.process import lasting_imports
+
+        with lasting_imports():
+            from dask_oarnight.night.scheduler import serve_scheduler
 
         serve_scheduler(folder, attempt)
     elif role == "script":

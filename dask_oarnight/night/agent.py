@@ -31,8 +31,7 @@ _WORKER_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "PYTHONHASHSEED": "6640",
 }
-# Never the user's modules: CUDA, threads and random generators do not survive a fork.
-_PRELOAD = ["distributed", "dask_oarnight.night.worker"]
+_PRELOAD = ["dask_oarnight.night.template"]
 # Half a second that each worker would spend otherwise, and that a script without it should not.
 _NEEDS_PANDAS = re.compile(rb"\b(pandas|dataframe|xarray)\b")
 
@@ -102,7 +101,8 @@ class _Agent:
     async def _prepare(self, link: Link) -> None:
         checks = asyncio.get_running_loop().run_in_executor(None, self._check)
         try:
-            from dask_oarnight.night.crew import Crew
+            with process.lasting_imports():
+                from dask_oarnight.night.crew import Crew
 
             gpus = await checks
             self._checked = True

@@ -1,6 +1,7 @@
 """The supervisor's end of the links: it keeps the roster, and answers the job's other processes."""
 
 import asyncio
+import asyncio.sslproto
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -53,6 +54,8 @@ class Hub:
         self.prepared = {name: asyncio.Event() for name in roster.nodes}
 
     async def listen(self, host: str) -> list[Any]:
+        # asyncio would keep a buffer of 256 KiB for each node's link.
+        asyncio.sslproto.SSLProtocol.max_size = 2**15  # type: ignore[attr-defined, unused-ignore]
         context = tls(self._folder.certificate, server=True)
         self._server = await asyncio.start_server(
             self._serve, host, 0, ssl=context, limit=LONGEST_MESSAGE, backlog=1024
@@ -217,6 +220,10 @@ class Hub:
     def dismiss_agents(self) -> None:
         for link in self._agents.values():
             link.send("finish")
+
+    def dismiss_scheduler(self) -> None:
+        if self._scheduler:
+            self._scheduler.writer.close()
 
     async def close_books(self) -> None:
         """From now on a node's end is no news. Has the scheduler write its last figures."""

@@ -1,10 +1,13 @@
 """Makes a night process resemble the afternoon's: its imports, its Dask settings, its output."""
 
 import errno
+import gc
 import io
 import logging
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.machinery import FileFinder
 from typing import Any
 
@@ -20,6 +23,17 @@ RUN, ATTEMPT, SCRATCH = RUN_VARIABLE, "OARNIGHT_ATTEMPT", "OARNIGHT_SCRATCH"
 def announce(folder: RunFolder, attempt: int, scratch: str) -> None:
     """Let ``current_run()`` work here and in every child."""
     os.environ.update({RUN: str(folder), ATTEMPT: str(attempt), SCRATCH: scratch})
+
+
+@contextmanager
+def lasting_imports() -> Iterator[None]:
+    """Modules are never garbage, and a fifth of the time that Dask takes to import goes into checking that."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 class _FrozenPathHook:

@@ -345,6 +345,7 @@ class Supervisor:
         ]
         if not await settled(linked, self._end - time.time() if self._request.stage_out else 10):
             self.note("Some nodes had not finished when the job ended. Files to stage out may be missing.")
+        self._hub.dismiss_scheduler()
         if verdict.status is not Status.COMPLETED:
             self._record_verdict(verdict)  # Tasks may have saved results since.
         await settled([report.exit], min(self._end - time.time(), 120))

@@ -1,9 +1,9 @@
 """``python -m dask_oarnight.report RUN``, as the end of each attempt calls it."""
 
+import gc
 import sys
 
 from dask_oarnight.booking.reconcile import RunState
-from dask_oarnight.report.page import render
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import History
@@ -11,6 +11,10 @@ from dask_oarnight.runs.journal import read_events
 
 
 def main(path: str) -> None:
+    # The nodes wait for this process, which is too short-lived to need the collector.
+    gc.disable()
+    from dask_oarnight.report.page import render
+
     folder = RunFolder(path)
     events = read_events(f"{path}/events")
     # The supervisor says "ended" only once this report exists, so its verdict is taken as the end.
@@ -20,6 +24,7 @@ def main(path: str) -> None:
         files.publish(folder.report, render(state))
     except OSError as error:
         sys.exit(f"The report was not written: {error.strerror}. 'oarnight report' writes it later.")
+    gc.freeze()
 
 
 if __name__ == "__main__":
