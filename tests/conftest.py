@@ -17,6 +17,16 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--shard", default="1/1", metavar="K/N", help="Run every Nth test, from the Kth.")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    shard, shards = map(int, config.getoption("shard").split("/"))
+    items[:] = items[shard - 1 :: shards]
+
+
 @pytest.fixture
 def local(tmp_path):
     """A user of the local back end."""
@@ -32,10 +42,9 @@ def local(tmp_path):
 
 @pytest.fixture(scope="session")
 def _oar_testbed():
-    from support.oar import OarTestbed, require_root
+    from support.oar import ComposeTestbed, OarTestbed
 
-    require_root()
-    with OarTestbed() as testbed:
+    with ComposeTestbed() if os.environ.get("OAR_TESTBED_HOSTS") == "containers" else OarTestbed() as testbed:
         yield testbed
 
 

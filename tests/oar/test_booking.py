@@ -309,7 +309,9 @@ def test_another_user_of_the_control_node_gets_nothing(oar, testbed):
             except OSError:
                 return ""
 
-        listening = [c.laddr for c in psutil.net_connections() if c.status == "LISTEN" and c.laddr.port != 6667]
+        sockets = [c.laddr for c in psutil.net_connections() if c.status == "LISTEN"]
+        # Neither OAR's sshd nor Docker's name server is ours.
+        listening = [(ip, port) for ip, port in sockets if port != 6667 and ip != "127.0.0.11"]
         urls = [f"http://{{ip}}:{{port}}" for ip, port in listening]
         pages = ["/status", "/info/main/workers.html", "/info/main/logs.html", "/json/identity.json", "/sitemap.json"]
         print(json.dumps({{

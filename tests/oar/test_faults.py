@@ -189,8 +189,8 @@ def test_oardel_is_a_cancellation_and_a_truncated_result_is_computed_again(oar, 
 
 
 def test_the_disk_fills_up(oar, testbed):
-    testbed.is_spoilt = True
-    oar.state = testbed.small_disk(f"{oar.inside}-state", "4m") / "oarnight"
+    oar.state = testbed.small_disk() / "oarnight"
+    oar.environment["XDG_STATE_HOME"] = "/mnt"
     run = halfway(oar)
     oar.run("sh", "-c", 'cat /dev/zero >"$XDG_STATE_HOME/filler"', code=1)
     oar.write("go")

@@ -22,7 +22,7 @@ def laptop(testbed):
     testbed.is_spoilt = True
     name = uuid.uuid4().hex[:6]
     keys = """
-        mkdir -p /tmp/laptop; chown carol /tmp/laptop
+        mkdir -p /srv/laptop; chown carol /srv/laptop
         for user in alice bob; do cat /home/carol/.ssh/id_ed25519.pub >>/home/$user/.ssh/authorized_keys; done
         printf 'Host %s\\n HostName frontend.oar.test\\n User %s\\n' nancy alice rennes bob >/home/carol/.ssh/config
         printf 'Host lyon\\n HostName frontend.oar.test\\n Port 2\\n' >>/home/carol/.ssh/config
@@ -30,7 +30,7 @@ def laptop(testbed):
     """
     testbed.root("gamma-1", "sh", "-ec", keys)
     prefix = [*testbed.command("root", "gamma-1", "runuser", "-u", "carol", "--"), "env", "HOME=/home/carol"]
-    site = Site(testbed.files_of("gamma-1") / "tmp/laptop" / name, Path("/tmp/laptop", name), prefix)
+    site = Site(testbed.files_of("gamma-1") / "srv/laptop" / name, Path("/srv/laptop", name), prefix)
     sites = {
         "lyon": {"ssh": "lyon"},
         "nancy": {"ssh": "nancy", "cluster": "alpha", "python": sys.executable},

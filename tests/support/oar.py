@@ -1,4 +1,4 @@
-"""Drives ci/oar-testbed: real OAR, with each host in namespaces of its own."""
+"""Drives ci/oar-testbed: real OAR, with each host in namespaces or a container of its own."""
 
 import json
 import os
@@ -54,6 +54,7 @@ class OarTestbed:
         return result
 
     def __enter__(self):
+        require_root()
         self._call("up")
         return self
 
@@ -73,7 +74,7 @@ class OarTestbed:
 
     def sql(self, query):
         return self.root(
-            "frontend", "runuser", "-u", "postgres", "--", "psql", "-Atq", "oar", "-c", query
+            "database", "runuser", "-u", "postgres", "--", "psql", "-Atq", "oar", "-c", query
         ).splitlines()
 
     def job(self, job_id):
@@ -111,16 +112,17 @@ class OarTestbed:
         self.is_spoilt = True
         self.root("frontend", "sh", "-c", "kill $(pgrep -f 'sshd.* /etc/oar/sshd_[c]onfig')")
 
-    def small_disk(self, path, size):
-        """Mount one small file system at that path on every host. Returns where the test sees it."""
-        (self.directory / "home" / Path(path).relative_to("/home")).mkdir()
-        options = f"size={size},uid={_USER_IDS['alice']},mode=700"
-        self.root("frontend", "mount", "-t", "tmpfs", "-o", options, "small", path)
+    def small_disk(self):
+        """A file system of 4 MiB, which is /mnt on every host. Returns where the test sees it."""
+        self.is_spoilt = True
+        self.root("frontend", "mount", "-t", "tmpfs", "-o", "size=4m,mode=1777", "small", "/mnt")
         frontend = self._init("frontend")
         for host in self.hosts:
             # Each host has a mount namespace of its own, so the mount is cloned into it.
-            subprocess.run([sys.executable, "-c", _CLONE_MOUNT, frontend, self._init(host), path], check=True)
-        return self.files_of("frontend") / path.lstrip("/")
+            subprocess.run(
+                [sys.executable, "-c", _CLONE_MOUNT, frontend, self._init(host), "/mnt"], check=True
+            )
+        return self.files_of("frontend") / "mnt"
 
     def files_of(self, host):
         return Path(f"/proc/{self._init(host)}/root")
@@ -136,5 +138,22 @@ class OarTestbed:
             self.is_spoilt = False
 
 
+class ComposeTestbed(OarTestbed):
+    """The same from the "tests" service of ci/compose.yaml, whose volumes are mounted beforehand."""
+
+    def __init__(self):
+        super().__init__()
+        self.directory = Path(os.environ["OAR_TESTBED_DIR"])
+
+    def __exit__(self, *_):
+        self._call("down")
+
+    def small_disk(self):
+        return Path("/mnt")
+
+    def files_of(self, host):
+        return self.directory / host
+
+
 def require_root():
-    assert os.geteuid() == 0, "The OAR testbed needs root. See docs/contributing.md."
+    assert os.geteuid() == 0, "This testbed needs root. See docs/contributing.md."

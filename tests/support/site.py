@@ -39,10 +39,13 @@ def tally(name, line):
 def until(condition, timeout=150, what=None):
     """The condition's first true value."""
     give_up = time.monotonic() + timeout
-    while not (value := condition()):
+    while True:
+        began = time.monotonic()
+        if value := condition():
+            return value
         assert time.monotonic() < give_up, f"Timed out waiting for {what() if what else condition}"
-        time.sleep(0.1)
-    return value
+        # A costly condition must leave the cores to what it waits for.
+        time.sleep(min(0.1 + 5 * (time.monotonic() - began), 1.5))
 
 
 class Site:
@@ -57,6 +60,8 @@ class Site:
             "LANG": "C.UTF-8",
             "XDG_STATE_HOME": f"{self.inside}-state",
             "DASK_CONFIG": f"{self.inside}-config",
+            # A run keeps its booking's variables, so the job's own processes are measured too.
+            **{name: value for name, value in os.environ.items() if name.startswith("COVERAGE_")},
             **(environment or {}),
         }
         directory.mkdir(parents=True)
@@ -165,10 +170,5 @@ class Site:
 def local_site(tmp_path):
     (tmp_path / "home").mkdir()
     environment = {"HOME": tmp_path / "home", "MPLCONFIGDIR": tmp_path.parent / "matplotlib"}
-    clean = [
-        "env",
-        "-i",
-        *(f"{name}={value}" for name, value in os.environ.items() if name.startswith("COVERAGE_")),
-    ]
     flags = ["--backend", "local", "--reservation", "now", "--walltime", "10m"]
-    return Site(tmp_path / "project", prefix=clean, environment=environment, flags=flags)
+    return Site(tmp_path / "project", prefix=["env", "-i"], environment=environment, flags=flags)
