@@ -1,6 +1,11 @@
 """Inside the run, the cluster object is a full Dask cluster."""
 
+import json
+import socket
+
 from support.site import until
+
+from dask_oarnight.runs import tls
 
 
 def test_scaling_adapting_and_attaching_again(local):
@@ -161,3 +166,46 @@ def test_with_no_usable_node_the_attempt_ends_at_once(local):
     )
     run = local.submit("from distributed import Client\nClient()", "--gpus", 1)
     assert "GPU is lost" in local.finish(run, "INTERRUPTED")["reason"]
+
+
+def test_a_scheduler_that_cannot_start_says_why(local):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        options = json.dumps({"port": taken.getsockname()[1]})
+        run = local.submit(
+            "import gate\ngate.wait_for('never')", "--cores", 1, "--scheduler-options", options
+        )
+        assert "Address already in use" in local.finish(run, "FAILED")["reason"]
+
+
+def test_the_users_own_certificate_and_what_cannot_be_saved_or_called_back(local):
+    local.write("own.pem", tls.new_certificate("own"))
+    script = """
+        import json
+        from distributed import Client, Security
+        from dask_oarnight import OARNightCluster, checkpointed, current_run
+        import gate
+
+        roles = {f"tls_{role}_cert": "own.pem" for role in ("client", "scheduler", "worker")}
+        security = Security(tls_ca_file="own.pem", require_encryption=True, **roles)
+        cluster = OARNightCluster(backend="local", reservation="now", walltime="5m", cores=1, security=security, wait=True)
+
+        @checkpointed
+        def count(numbers):
+            return (number for number in numbers)
+
+        def work():
+            return [sum(count([1, 2])), sum(count(iter(count([3]))))]
+
+        client = Client(cluster.scheduler_address, security=security)
+        print(json.dumps([client.submit(work).result(), "supervise 1" in cluster.job_script()]))
+        current_run().on_interrupt(lambda: 1 / 0)
+        current_run().interrupt("enough")
+        gate.wait_for("never")
+    """
+    local.write("script.py", script)
+    assert "[[3, 3], true]" in local.run("python", "script.py", code=1).stdout
+    status = local.status("last")
+    assert (status["status"], status["reason"][:29]) == ("INTERRUPTED", "The run asked to stop: enough")
+    warnings = " ".join(status["warnings"])
+    for words in ("cannot pickle 'generator'", "cannot be hashed", "callback failed with ZeroDivisionError"):
+        assert words in warnings

@@ -6,6 +6,8 @@ import pty
 import re
 import shutil
 import subprocess
+import urllib.error
+import urllib.request
 from datetime import datetime, timedelta
 
 import pytest
@@ -204,3 +206,40 @@ def test_doctor_names_a_misspelt_key(local):
     output = local.oarnight("doctor", "--backend", "local", code=1).stdout
     assert "'walltime'?" in output
     assert "batch system: local" in output
+
+
+def test_bad_nodes_are_added_listed_and_cleared_by_hand(local):
+    assert "Name the hosts" in local.oarnight("nodes", "add", code=2).stderr
+    assert "not a host name" in local.oarnight("nodes", "add", "../x", code=2).stderr
+    listing = local.oarnight(
+        "nodes", "add", "gros-1", "gros-2", "--for", "2d", "--reason", "slow disk"
+    ).stdout
+    assert listing.count(": slow disk") == 2
+    assert [node["host"] for node in local.json("nodes", "clear", "gros-1")] == ["gros-2"]
+    assert "is not listed" in local.oarnight("nodes", "clear", "gros-1", code=2).stderr
+
+
+def test_looking_at_a_run_while_it_runs_and_after(local):
+    run = local.submit("import gate\nprint('hello')\ngate.mark('up')\ngate.wait_for('go')", "--cores", 1)
+    local.await_file("up")
+    link = local.oarnight("dashboard", "--print", run).stdout.strip()
+    browser = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPCookieProcessor)
+    with pytest.raises(urllib.error.HTTPError, match="403"):
+        browser.open(link.partition("?")[0])
+    assert browser.open(link.replace("/status", "/health")).read() == b"ok"
+    assert "still RUNNING" in local.oarnight("wait", "--timeout", 1, run, code=1).stderr
+    assert "Wait for it to end" in local.oarnight("resume", run, code=1).stderr
+    local.write("go")
+    assert local.json("logs", "-f", run) == {"1/script.log": "hello\n"}
+    for words, code, complaint in (
+        (["logs", "--attempt", 2], 2, "only 1 attempt"),
+        (["logs", "--node", "far-1"], 2, "It had local-1"),
+        (["dashboard"], 1, "only while it is RUNNING"),
+        (["resume"], 1, "has completed"),
+        (["resume", "--failed"], 2, "not a sweep"),
+        (["cancel", "--all"], 2, "in one way"),
+        (["stauts"], 2, "Did you mean 'status'"),
+    ):
+        assert complaint in local.oarnight(*words, run, code=code).stderr
+    assert local.json("report", "-o", "page.html", run) == {"report": str(local.directory / "page.html")}
+    assert "ran on this site" in local.oarnight("fetch", run).stdout

@@ -12,7 +12,7 @@ import dask_oarnight
 from dask_oarnight.cli import main
 from dask_oarnight.night.context import CurrentRun
 from dask_oarnight.request import OPTIONS
-from dask_oarnight.runs import creation
+from dask_oarnight.runs import tls
 
 PINNED_OPTIONS = """
     reservation nodes walltime cores memory processes cluster properties gpus job_types subnets queue project backend
@@ -88,7 +88,7 @@ def test_a_night_booked_in_format_1_opens_starts_and_reuses_its_results(local):
         )
         (run / name).write_text(content.replace("cd /project", f"cd {local.directory}"))
     for name, content in {
-        "tls.pem": creation._certificate("x"),
+        "tls.pem": tls.new_certificate("x"),
         "dashboard-token": "x",
         "environment": "",
     }.items():

@@ -45,3 +45,10 @@ def test_start_and_failure_are_told_once_and_tokens_never_show(local, service):
         local.oarnight(*words, run).stdout for words in (["status"], ["status", "--json"], ["logs", "--all"])
     ]
     assert "s3cret" not in "".join(shown) + local.folder(run).report.read_text()
+
+
+def test_the_submitting_host_sends_the_mail_that_the_batch_system_does_not(local):
+    local.stand_in("sendmail", f"cat >>{local.directory}/mail")
+    local.finish(local.submit("", "--cores", 1, "--notify", "mail:me@example.org"))
+    until(lambda: "Subject: oarnight: script is COMPLETED" in local.lines("mail"))
+    assert "To: me@example.org" in local.lines("mail")

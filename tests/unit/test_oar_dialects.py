@@ -142,7 +142,7 @@ def test_oar_3_hides_a_deleted_job_from_its_full_listing(monkeypatch):
         "-e": captured("oar3/oarstat-events-json"),
     }
     monkeypatch.setattr(oar, "call", lambda command, *_: replies[command[1]])
-    monkeypatch.setattr(oar.OarBackend, "_user", "alice")
+    monkeypatch.setattr(oar, "user_name", lambda: "alice")
     job = oar.OarBackend().query(["5"])["5"]
     assert (job.phase, job.status, job.reason) == (
         "ended",
