@@ -3,10 +3,14 @@
 import json
 import statistics
 import sys
+import time
 
+import psutil
 from benchmarks.timing import show
 from support.oar import OarTestbed
 from support.site import until
+
+from dask_oarnight.runs.history import LIVE
 
 ROUNDS = 5
 
@@ -31,6 +35,10 @@ MEASURE = """
     def job_start():
         return os.stat(os.environ["OAR_NODEFILE"]).st_mtime
 
+    def footprint(pid):
+        resident = int(open(f"/proc/{pid}/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        return {"memory": resident / 1e6, "descriptors": len(os.listdir(f"/proc/{pid}/fd"))}
+
     def report(times):
         with open("times.json", "w") as file:
             json.dump(times | {"ended": time.time()}, file)
@@ -47,16 +55,16 @@ OURS = """
     client = Client()
     before = supervisor()
     times = measure(client, job_start(), sys.argv[1] == "load")
-    after, status = supervisor(), open(f"/proc/{os.getppid()}/status").read()
+    after = supervisor()
     times["cpu"] = (after[0] - before[0]) / (after[1] - before[1])
-    report(times | {"memory": int(status.split("VmHWM:")[1].split()[0]) / 1000})
+    report(times | footprint(os.getppid()))
 """
 BY_HAND = """
     #!/bin/bash
     rm -f scheduler.json
-    {bin}/dask scheduler --scheduler-file scheduler.json &
+    {bin}/dask scheduler --scheduler-file scheduler.json $2 &
     for node in $(uniq $OAR_NODEFILE); do
-        oarsh $node {bin}/dask worker --scheduler-file $PWD/scheduler.json --nworkers 4 --nthreads 1 &
+        oarsh $node {bin}/dask worker --scheduler-file $PWD/scheduler.json --nworkers 4 --nthreads 1 $2 &
     done
     {bin}/python -c "
     from distributed import Client
@@ -96,14 +104,25 @@ def main(load):
 
         def ours(*flags):
             run = site.submit(OURS, "--nodes", 3, "--cluster", "alpha", *flags, args=[load])
-            until(lambda: site.folder(run).history().status == "COMPLETED", 600, site.account)
-            times = collect()
-            return times | {
-                "end": site.folder(run).history().current.events["ended"]["time"] - times["ended"]
-            }
+            until(
+                lambda: (
+                    (site.directory / "times.json").exists() or site.folder(run).history().status not in LIVE
+                )
+            )
+            assert (site.directory / "times.json").exists(), site.account()
+            # The job's command is the supervisor, and it ends last.
+            command = ["supervise", str(site.inside) + f"-state/oarnight/runs/{run}", "1"]
+            (supervisor,) = (
+                p for p in psutil.process_iter(["cmdline"]) if (p.info["cmdline"] or [])[-3:] == command
+            )
+            supervisor.wait()
+            ended, times = time.time(), collect()
+            site.finish(run)
+            assert site.folder(run).report.exists()
+            return times | {"end": ended - times["ended"]}
 
-        def by_hand():
-            site.run("oarsub", "-l", "nodes=3", "-p", "cluster='alpha'", f"./by_hand.sh {load}")
+        def by_hand(load, flag=""):
+            site.run("oarsub", "-l", "nodes=3", "-p", "cluster='alpha'", f"./by_hand.sh {load} {flag}")
             until((site.directory / "times.json").exists, 600)
             return collect()
 
@@ -111,7 +130,12 @@ def main(load):
             site.run("python", "stock.py")
             return collect()
 
-        contenders = {"tls": ours, "hand": by_hand, "stock": stock}
+        contenders = {
+            "tls": ours,
+            "hand": lambda: by_hand(load),
+            "lean": lambda: by_hand("start", "--no-dashboard"),
+            "stock": stock,
+        }
         contenders |= {"tcp": lambda: ours("--no-security")} if load == "load" else {}
         samples = [{name: contender() for name, contender in contenders.items()} for _ in range(ROUNDS)]
 
@@ -121,6 +145,7 @@ def main(load):
     show(
         "Job start to 12 workers", median("tls", "start"), "by hand", median("hand", "start"), "0.55 at most"
     )
+    show("The same", median("tls", "start"), "by hand with --no-dashboard", median("lean", "start"))
     show("The same", median("tls", "start"), "stock OARCluster", median("stock", "start"))
     show(
         "Script's end to job's end", median("tls", "end"), "our start-up", median("tls", "start"), "1 at most"
