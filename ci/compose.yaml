@@ -77,4 +77,4 @@ volumes:
   laptop:
   # For the test of a full disk.
   small:
-    driver_opts: {type: tmpfs, device: tmpfs, o: "size=4m,mode=1777"}
+    driver_opts: {type: tmpfs, device: tmpfs, o: size=4m}

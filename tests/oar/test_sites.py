@@ -154,3 +154,15 @@ def test_the_dashboard_and_the_log_of_a_running_remote_run(laptop, testbed):
     tunnel.communicate(timeout=60)
     assert "Removed 1 run" in laptop.oarnight("clean", "--yes", run).stdout
     assert not list(testbed.directory.glob("home/*/.local/state/oarnight/runs/*"))
+
+
+def test_a_sweep_is_previewed_run_and_fetched_from_the_laptop(laptop, testbed):
+    laptop.write("work.sh", "echo $(($1 * 2)) >double-$1")
+    flags = ["--site", "nancy", "--reservation", "now", "--walltime", "10m"]
+    command = ["--", "sh", "work.sh", "[1:3]"]
+    assert "cluster=" in laptop.json("sweep", "--dry-run", *flags, *command)["job_script"]
+    assert not testbed.live_jobs()
+    run = laptop.json("sweep", "--wait", *flags, *command)["id"]
+    assert [command["status"] for command in laptop.status(run)["commands"]] == ["done", "done"]
+    laptop.oarnight("fetch", run)
+    assert laptop.lines("double-1") + laptop.lines("double-2") == ["2", "4"]

@@ -149,6 +149,7 @@ class ComposeTestbed(OarTestbed):
         self._call("down")
 
     def small_disk(self):
+        Path("/mnt").chmod(0o1777)
         return Path("/mnt")
 
     def files_of(self, host):
