@@ -128,8 +128,9 @@ class Rerouter(SchedulerPlugin):
                     self._condemn(failure, strikes)
 
     def _condemn(self, failure: Failure, strikes: int) -> None:
-        nodes = set(map(node_of, self._names.values())) - self._retired
-        if failure.node in nodes and len(nodes) > 1:
+        # A node that kills its workers may have none at this moment.
+        others = set(map(node_of, self._names.values())) - self._retired - {failure.node}
+        if others and failure.node not in self._retired:
             self._retired.add(failure.node)
             self._steer_all()
             self._retire(

@@ -1,12 +1,14 @@
 """Sizing workers, and telling a faulty node from a faulty task."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dask_oarnight.night.blame import Ledger
+from dask_oarnight.night.reroute import Rerouter
 from dask_oarnight.night.sizing import divide
 from dask_oarnight.request import Request
 
@@ -51,3 +53,17 @@ def condemned(fails, tasks=3000):
 )
 def test_blame(fails, nodes):
     assert condemned(fails) == nodes
+
+
+def test_a_node_that_kills_its_workers_is_retired_even_while_it_has_none():
+    workers = {name: SimpleNamespace(name=name) for name in ("good-0", "bad-0")}
+    free = dict.fromkeys(("worker_restrictions", "host_restrictions", "loose_restrictions"))
+    tasks = {key: SimpleNamespace(key=key, prefix=SimpleNamespace(name="work"), **free) for key in range(20)}
+    scheduler, retired = SimpleNamespace(workers=workers, tasks=tasks, valid_workers=lambda task: None), []
+    rerouter = Rerouter(scheduler, 2, lambda node, reason: retired.append(node))
+    rerouter.add_worker(scheduler, "good-0")
+    for key in tasks:
+        rerouter.add_worker(scheduler, "bad-0")
+        rerouter.log_event("all", {"action": "remove-worker", "worker": "bad-0", "processing-tasks": [key]})
+        rerouter.transition(key, "processing", "memory", worker="good-0")
+    assert retired == ["bad"]
