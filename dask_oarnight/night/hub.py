@@ -225,9 +225,13 @@ class Hub:
         if self._scheduler:
             self._scheduler.writer.close()
 
-    async def close_books(self) -> None:
-        """From now on a node's end is no news. Has the scheduler write its last figures."""
+    def let_nodes_go(self) -> None:
+        """From now on a node's end is no news."""
         self._closing = True
+
+    async def close_books(self) -> None:
+        """Let the nodes go, and have the scheduler write its last figures."""
+        self.let_nodes_go()
         if self._scheduler:
             self._scheduler.send("flush")
             await settled([self._flushed], 5)

@@ -99,6 +99,7 @@ class Supervisor:
         self._hub = Hub(self, folder, Roster(node.name for node in allocation.nodes))
         self._verdict: asyncio.Future[Verdict] = self._loop.create_future()
         self._stopping: Verdict | None = None
+        self._aborting = False
         self._stop_requested = False
         self._may_pass_job_on = True
         self._script: Child | None = None
@@ -224,16 +225,16 @@ class Supervisor:
     async def _launch_script(self, snapshot: Snapshot) -> None:
         if self._request.stage_in:
             await self._hub.prepared[self._allocation.here].wait()
-        if self._stopping or self._verdict.done():
+        if self._stopping or self._aborting or self._verdict.done():
             return
         # A fixed seed keeps the order of sets, and so the tasks' arguments, the same in every attempt.
         environment = {"PYTHONHASHSEED": "6640", **os.environ, "PYTHONUNBUFFERED": "1"}
         command = self._python("script", flags=snapshot.program.flags)
         self._script = self._children.start(command, self._logs / "script.log", environment, group=True)
         code = await asyncio.shield(self._script.exit)
-        if code < 0:
+        if code < 0 or code == 128 + signal.SIGTERM:
             await asyncio.sleep(_LAST_BREATH)
-        if not self._stopping:
+        if not (self._stopping or self._aborting):
             self._decide(self._script_verdict(code))
 
     def _script_verdict(self, code: int) -> Verdict:
@@ -276,6 +277,8 @@ class Supervisor:
 
     def _on_warning(self, number: int) -> None:
         self._may_pass_job_on = False
+        if number == signal.SIGTERM:  # Slurm and PBS send it to the agents too.
+            self._hub.let_nodes_go()
         whole_job = self._booked.get("shared") or self._booked
         lead = max(self._usual_margin, self._request.margin(int(whole_job["end"] - whole_job["start"])))
         if time.time() >= self._job_end - lead - self._backend.warning_earliness:
@@ -316,10 +319,15 @@ class Supervisor:
             self._decide(self._stopping)
 
     def abort(self, status: Status, reason: str, details: str | None = None) -> None:
-        """End the attempt: there is nothing left to stop cleanly."""
-        if not self._stopping:
-            self._stopping = Verdict(status, reason, None, details)
-            self._loop.call_later(_LAST_BREATH, self._decide, self._stopping)
+        """End the attempt with no clean stop, unless one begins in its last breath: that names the cause."""
+
+        def conclude() -> None:
+            if not self._stopping:
+                self._decide(Verdict(status, reason, None, details))
+
+        if not self._aborting:
+            self._aborting = True
+            self._loop.call_later(_LAST_BREATH, conclude)
 
     def _decide(self, verdict: Verdict) -> None:
         if not self._verdict.done():

@@ -48,8 +48,47 @@ def test_a_run_whose_job_is_deleted_does_not_go_on(testbed):
     run = site.submit(script, "--cores", 1, "--max-attempts", 2)
     site.await_file("waiting")
     site.run("qdel", site.folder(run).history().current.job_id)
-    until(lambda: not testbed.live_jobs())
+    until(lambda: not testbed.live_jobs(), what=site.account)
     assert len(site.finish(run, "CANCELLED")["attempts"]) == 1
+
+
+@pytest.mark.parametrize("first", ["agent", "scheduler", "script"])
+def test_a_deletion_counts_whichever_process_it_reaches_first(testbed, first):
+    site = testbed.site()
+    script = "import gate\ngate.mark('waiting')\ngate.wait_for('nothing')"
+    run = site.submit(script, "--cores", 1, "--max-attempts", 2, "--stop-margin", "10s")
+    site.await_file("waiting")
+    supervisor, victim = testbed.process("supervise"), until(lambda: testbed.process(first))
+    victim.terminate()
+    victim.wait(60)  # Until the supervisor has reaped it.
+    supervisor.terminate()
+
+    until(lambda: site.folder(run).history().attempt(1).outcome, what=site.account)
+    status = site.status(run)
+    assert (status["status"], status["reason"]) == ("CANCELLED", "The job was deleted from PBS.")
+
+
+def test_nodes_that_end_with_their_job_are_not_called_lost(testbed):
+    site = testbed.site()
+    script = """
+        from dask_oarnight import current_run
+        import gate
+
+        current_run().on_interrupt(lambda: (gate.mark("saving"), gate.wait_for("agent gone")))
+        gate.mark("waiting")
+        gate.wait_for("agent gone")
+    """
+    run = site.submit(script, "--cores", 1)
+    site.await_file("waiting")
+    agent = until(lambda: testbed.process("agent"))
+    testbed.process("supervise").terminate()
+    site.await_file("saving")
+    agent.terminate()
+    agent.wait(60)
+    site.write("agent gone")
+
+    site.finish(run, "CANCELLED")
+    assert site.folder(run).history().attempt(1).node_troubles == []
 
 
 def test_with_no_route_the_user_is_told_and_deploy_books_the_next_attempt(testbed):
