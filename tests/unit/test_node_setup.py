@@ -1,6 +1,7 @@
 """A node's checks, its scratch files, and the scheduler's address."""
 
 import socket
+import subprocess
 import sys
 
 import pytest
@@ -64,3 +65,19 @@ def test_files_come_home_without_their_inputs_and_overwrite_nothing(tmp_path):
         "out.gros-1.txt": "made",
     }
     assert ["could not write" in notes[0], "overwrites nothing" in notes[1]] == [True, True]
+
+
+def test_a_forked_worker_need_not_read_the_systems_certificates():
+    """The fork server relies on a private function of Tornado for that."""
+    worker = """
+import asyncio, socket, ssl
+import dask_oarnight.night.template
+from tornado.iostream import SSLIOStream
+
+async def open_stream():
+    SSLIOStream(socket.socket()).close()
+
+ssl.SSLContext.load_default_certs = lambda *_: print("read them again")
+asyncio.run(open_stream())
+"""
+    assert subprocess.check_output([sys.executable, "-c", worker], text=True) == ""
