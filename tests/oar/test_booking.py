@@ -60,12 +60,14 @@ def test_a_script_books_three_nodes_and_runs_as_it_was(oar, testbed):
 
 
 @pytest.mark.parametrize("zone", ["UTC", "Asia/Tokyo"])
-def test_tonight_is_at_the_sites_seven_whatever_the_users_zone(oar, testbed, zone):
-    oar.write("script.py")
+@pytest.mark.parametrize(("night", "days"), [("tonight", 0), ("tomorrow night", 1)])
+def test_a_night_starts_at_the_sites_seven_whatever_the_users_zone(oar, testbed, night, days, zone):
+    # After 19:00 tonight's job starts at once, and must still be there to cancel.
+    oar.write("script.py", "import gate\ngate.wait_for('never')")
     before = datetime.now(PARIS)
-    run = oar.json("submit", "--reservation", "tonight", "script.py", env={"TZ": zone})
+    run = oar.json("submit", "--reservation", night, "script.py", env={"TZ": zone})
     job = testbed.job(run["attempts"][0]["job_id"])
-    day = (before - timedelta(hours=5)).date()
+    day = (before - timedelta(hours=5)).date() + timedelta(days)
     evening = datetime.combine(day, time(19), PARIS).timestamp()
     if before.timestamp() < evening:
         assert job["startTime"] == evening
@@ -76,7 +78,7 @@ def test_tonight_is_at_the_sites_seven_whatever_the_users_zone(oar, testbed, zon
     else:
         assert before.timestamp() - 1 <= job["startTime"] <= datetime.now().timestamp() + 30
     assert oar.json("cancel", run["id"])[0]["status"] == "CANCELLED"
-    assert not testbed.live_jobs()
+    until(lambda: not testbed.live_jobs())
 
 
 def test_the_repeated_hour_of_a_clock_change_is_booked_as_named(oar, testbed):
