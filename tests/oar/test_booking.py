@@ -78,7 +78,9 @@ def test_a_night_starts_at_the_sites_seven_whatever_the_users_zone(oar, testbed,
     else:
         assert before.timestamp() - 1 <= job["startTime"] <= datetime.now().timestamp() + 30
     assert oar.json("cancel", run["id"])[0]["status"] == "CANCELLED"
-    until(lambda: not testbed.live_jobs())
+    if before.timestamp() >= evening:
+        until(lambda: not testbed.live_jobs())
+    assert not testbed.live_jobs()
 
 
 def test_the_repeated_hour_of_a_clock_change_is_booked_as_named(oar, testbed):
