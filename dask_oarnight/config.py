@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,7 @@ SECTION = "oarnight"
 # In a site's section, these say how to reach it, and mean nothing on this machine.
 _SITE_KEYS = ("ssh", "base_python")
 _THERE_ONLY = ("python", "state_directory")
+_BESTEFFORT_DIRECTIVE = re.compile(r"""(^|\s)(-[tq]\s*|--(type|queue)[\s=]+)["']?besteffort["']?(\s|$)""")
 _RENAMED = {
     "extra": "worker_extra_args",
     "job_extra": "job_extra_directives",
@@ -130,7 +132,7 @@ def resolve(keywords: Mapping[str, Any], stock_section: str = "oar", site: str |
         size = math.ceil(request.n_workers / (request.processes or request.gpus or _stock_processes(request)))
         request = replace(request, nodes=Nodes(size, size))
     besteffort = "besteffort" in (request.booking, request.queue, *request.job_types) or any(
-        directive.split()[-1:] == ["besteffort"] for directive in request.job_extra_directives
+        _BESTEFFORT_DIRECTIVE.search(directive) for directive in request.job_extra_directives
     )
     if besteffort and request.booking in ("auto", "besteffort"):
         request = replace(request, booking="besteffort", reservation=values.get("reservation", "now"))

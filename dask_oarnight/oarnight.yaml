@@ -37,10 +37,13 @@ jobqueue:
     n-workers: null
     resource-spec: null
     memory-per-core-property-name: null
+    job-cpu: null
+    job-mem: null
     job-name: null
     job-extra-directives: []
     job-directives-skip: []
     job-script-prologue: []
+    job-script-epilogue: []
     shebang: "#!/usr/bin/env bash"
     python: null
     interface: null

@@ -257,6 +257,8 @@ class Request:
     memory_per_core_property_name: str | None = _option(
         _identifier, "OAR property through which memory selects nodes.", stock=True
     )
+    job_cpu: int | None = _option(_count, "Cores to book on each node, if not cores.", stock=True)
+    job_mem: str | None = _option(_line, "Memory to book on each node, in Slurm's syntax.", stock=True)
     job_name: str | None = _option(_line, "Start of the batch job's name.")
     job_extra_directives: tuple[str, ...] = _option(
         _each(_words), "Further option for oarsub, sbatch or qsub.", (), stock=True
@@ -266,6 +268,9 @@ class Request:
     )
     job_script_prologue: tuple[str, ...] = _option(
         _each(_code), "Shell line to run on each node before the script and the workers.", (), stock=True
+    )
+    job_script_epilogue: tuple[str, ...] = _option(
+        _each(_code), "Shell line to run on each node after its workers have ended.", (), stock=True
     )
     shebang: str = _option(_shebang, "Shell that runs the prologue.", "#!/usr/bin/env bash", stock=True)
     python: str | None = _option(_line, "Interpreter for the night. Default: this one.", stock=True)

@@ -3,19 +3,16 @@
 import ast
 import os
 import shlex
-import shutil
-import subprocess
-import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
 from dask_oarnight import text
+from dask_oarnight.booking import launch_checks
 from dask_oarnight.config import Resolved
 from dask_oarnight.errors import BadInput
 from dask_oarnight.request import STOCK_WORKER, Request
-from dask_oarnight.runs import launcher
 from dask_oarnight.runs.program import Program
 
 _OUR_WORKER_OPTIONS = {"--nworkers": "processes", "--nprocs": "processes", "--name": "name"}
@@ -131,8 +128,7 @@ def check_request(request: Request) -> Request:
         if ours in (request.scheduler_options or {}):
             raise BadInput(f"scheduler_options: the run sets {ours!r} itself. Leave it out.")
     _check_dask_arguments(request)
-    _check_shell(request)
-    _check_python(request)
+    launch_checks.check(request)
     _check_notifications(request)
     staged = _existing("stage_in", request.stage_in)
     if len({os.path.basename(path) for path in staged}) < len(staged):
@@ -180,41 +176,6 @@ def _check_dask_arguments(request: Request) -> None:
         options = {name for option in main.params for name in (*option.opts, *option.secondary_opts)}
         for flag in set(flags) - options:
             raise BadInput(f"worker_extra_args: 'dask worker' has no {flag}.{text.suggestion(flag, options)}")
-
-
-def _check_shell(request: Request) -> None:
-    scripts = []
-    if request.job_script_prologue:
-        scripts.append(
-            ("job_script_prologue", launcher.prologue_shell(request), launcher.prologue(request, Path(), {}))
-        )
-    if request.health_check:
-        scripts.append(("health_check", ["/bin/sh"], request.health_check))
-    for option, shell, script in scripts:
-        with tempfile.NamedTemporaryFile("w", prefix=option) as file:
-            file.write(script)
-            file.flush()
-            _must_succeed([*shell, "-n", file.name], f"{option} is not valid shell")
-
-
-def _check_python(request: Request) -> None:
-    # A prologue may be what makes the interpreter work, and is not ours to run on a frontend.
-    if request.python and not request.job_script_prologue:
-        if not os.path.isabs(python := launcher.night_python(request)) and (
-            os.sep in python or not shutil.which(python)
-        ):
-            raise BadInput(f"python: {python!r} is not on PATH. Give the interpreter's absolute path.")
-        command = [python, "-c", "import dask_oarnight, distributed"]
-        _must_succeed(command, f"python: {python} needs dask-oarnight installed")
-
-
-def _must_succeed(command: list[str], complaint: str) -> None:
-    try:
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace", cwd="/")
-    except OSError as error:
-        raise BadInput(f"{complaint}: {error}") from None
-    if result.returncode:
-        raise BadInput(f"{complaint}: {' '.join(result.stderr.splitlines()[-2:])}")
 
 
 def _check_notifications(request: Request) -> None:

@@ -55,6 +55,7 @@ class RunState:
                     "start": text.iso(start, zone),
                     "end": text.iso(end, zone),
                     "nodes": attempt.hosts,
+                    "tasks": folder.task_counts(attempt.number),
                     **attempt.job.get("details", {}),
                 }
             )
@@ -200,7 +201,7 @@ def _close(state: RunState, job: Job) -> None:
         details["stalled"] = aftermath.is_stalled(folder, attempt.number, started["checkpoint"])
         with suppress(DamagedRun):
             snapshot = Snapshot(folder.code(state.history.code_version(attempt.number)))
-            if note := aftermath.written_files_note(snapshot):
+            for note in aftermath.closing_notes(folder, attempt.number, snapshot):
                 state.record("note", text=note)
     state.record("vanished", **details)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from dask_oarnight import text
+from dask_oarnight.request import Request
 from dask_oarnight.runs.history import History
 from dask_oarnight.runs.snapshot import Snapshot
 
@@ -45,14 +46,14 @@ def changes(snapshot: Snapshot) -> list[str]:
 
 
 def results_for(
-    history: History, number: int, snapshot: Snapshot, inputs: Iterable[str]
+    history: History, number: int, snapshot: Snapshot, request: Request
 ) -> tuple[dict[str, Any], str | None]:
     """What this attempt's results rest on, with their folder's name; and why earlier ones do not hold."""
     packages = {name: version for name, version in snapshot.changed_packages().items() if name not in _TOOLS}
     grounds: dict[str, Any] = {
         "code": history.code_version(number),
         "packages": _digest(packages),
-        "inputs": _digest(sorted(_stats(inputs))),
+        "inputs": _digest(sorted(_stats(request.inputs))),
     }
     # Code that is not frozen may differ from one attempt to the next.
     if snapshot.frozen(snapshot.program.script) == snapshot.program.script:

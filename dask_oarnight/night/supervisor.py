@@ -158,7 +158,7 @@ class Supervisor:
         folder, allocation, number = self._folder, self._allocation, self._number
         version = self._history.code_version(number)
         snapshot = Snapshot(folder.code(version))
-        results, why_not_reused = opening.results_for(self._history, number, snapshot, self._request.inputs)
+        results, why_not_reused = opening.results_for(self._history, number, snapshot, self._request)
         host = plan.own_address(allocation, folder.record["frontend"])
         decided = plan.Plan(
             code_version=version,
@@ -389,7 +389,7 @@ class Supervisor:
         if roster.overdue:
             self.note(f"Never came to work: {text.some_of(roster.overdue)}.")
         snapshot = Snapshot(folder.code(self._history.code_version(self._number)))
-        if note := aftermath.written_files_note(snapshot):
+        for note in aftermath.closing_notes(folder, self._number, snapshot):
             self.note(note)
         for node in roster.to_blame(self._allocation.here) if self._backend.real_nodes else ():
             BadNodes(folder.state_directory).add(node.name, f"{node.reason} (run {folder.id})")

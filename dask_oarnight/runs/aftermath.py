@@ -33,8 +33,9 @@ def is_stalled(folder: RunFolder, attempt: int, checkpoint_at_start: list[int]) 
     )
 
 
-def written_files_note(snapshot: Snapshot) -> str | None:
+def closing_notes(folder: RunFolder, attempt: int, snapshot: Snapshot) -> list[str]:
+    """What the user should know of an attempt that has ended."""
     written = sorted(islice(snapshot.written_files(), 1000))
     if not written:
-        return None
-    return f"The script wrote beside its frozen code, where the files are kept: {text.some_of(written, 3)}"
+        return []
+    return [f"The script wrote beside its frozen code, where the files are kept: {text.some_of(written, 3)}"]

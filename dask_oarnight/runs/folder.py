@@ -105,6 +105,10 @@ class RunFolder:
     def progress(self, number: int) -> dict[str, Any]:
         return files.read_json(f"{self._root}/attempts/{number}/progress.json")
 
+    def task_counts(self, number: int) -> dict[str, int]:
+        progress = self.progress(number)
+        return {key: progress.get(key, 0) for key in ("total", "done", "failed", "saved", "reused")}
+
     @property
     def launcher(self) -> Path:
         return self.path / "launch"
