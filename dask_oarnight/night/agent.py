@@ -88,10 +88,14 @@ class _Agent:
         preparation.cancel()
         if self._crew:
             await self._crew.close()
-        for words in self._staging.bring_home(self._folder.request.stage_out, Path(self._plan.directory)):
+        patterns = self._folder.request.stage_out
+        delivery = self._staging.bring_home(patterns, Path(self._plan.directory))
+        for words in delivery.notes:
             link.send("note", text=words)
-        for directory in (self._scratch, f"{self._scratch}-dask"):
-            shutil.rmtree(directory, ignore_errors=True)
+        link.send("staged", unmatched=self._staging.unmatched(patterns))
+        shutil.rmtree(f"{self._scratch}-dask", ignore_errors=True)
+        if not delivery.failures:
+            shutil.rmtree(self._scratch, ignore_errors=True)
         link.writer.close()
         with suppress(OSError, asyncio.TimeoutError):
             await asyncio.wait_for(link.writer.wait_closed(), 2)

@@ -1,21 +1,105 @@
-"""Copies data to a node's scratch, and brings files home from it."""
+"""Copies data to a node's scratch, and brings files home from it. It imports no Dask."""
 
 import filecmp
 import os
+import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from itertools import count
-from pathlib import Path
+from pathlib import Path, PurePath
+
+from dask_oarnight import text
+
+# What a pattern still asks of a path, one entry for each folder level. Empty: all from here down is named.
+_Levels = tuple[str, ...]
+_ALTERNATIVES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
 
-def _files_under(path: Path) -> Iterator[Path]:
-    return (found for found in (path.rglob("*") if path.is_dir() else [path]) if found.is_file())
+def _spellings(pattern: str) -> set[str]:
+    """The pattern as it is, and with each choice that its braces offer."""
+    braces = _ALTERNATIVES.search(pattern)
+    if not braces:
+        return {pattern}
+    before, after = pattern[: braces.start()], pattern[braces.end() :]
+    choices = (_spellings(before + choice + after) for choice in braces[1].split(","))
+    return {pattern}.union(*choices)
+
+
+def _levels(pattern: str) -> _Levels:
+    levels: list[str] = []
+    for part in PurePath(pattern).parts:
+        # "**.csv" is a common slip for "**/*.csv".
+        levels += ["**", part[1:]] if part.startswith("**") and part != "**" else [part]
+    if levels and (pattern.endswith("/") or levels[-1] == "**"):
+        levels.append("*")
+    return tuple(levels)
+
+
+def _compile(pattern: str) -> set[_Levels]:
+    return {_levels(spelling) for spelling in _spellings(pattern)}
+
+
+def _fits(name: str, level: str) -> bool:
+    return name == level or fnmatchcase(name, level)
+
+
+def _descend(wanted: Iterable[_Levels], name: str) -> set[_Levels]:
+    """What is left of the patterns below an entry of that name."""
+    left: set[_Levels] = set()
+    for levels in wanted:
+        if not levels:
+            left.add(())
+        elif levels[0] == "**":
+            left |= {levels, *_descend([levels[1:]], name)}
+        elif _fits(name, levels[0]):
+            left.add(levels[1:])
+    return left
+
+
+def is_named(relative_path: str | os.PathLike[str], patterns: Iterable[str]) -> bool:
+    """Whether ``stage_out=patterns`` would bring home a file at that path under scratch."""
+    wanted = {levels for pattern in patterns for levels in _compile(pattern)}
+    for name in PurePath(relative_path).parts:
+        wanted = _descend(wanted, name)
+    return () in wanted
+
+
+def unmatched_notes(unmatched_by_node: Sequence[Sequence[str]]) -> list[str]:
+    """A pattern is worth a warning only if no node had a file for it."""
+    return [
+        f"stage_out: {pattern!r} matched no new file in any node's scratch. "
+        "Patterns start at current_run().scratch_directory; '**/' reaches into its folders."
+        for pattern in (unmatched_by_node[0] if unmatched_by_node else ())
+        if all(pattern in unmatched for unmatched in unmatched_by_node)
+    ]
+
+
+@dataclass
+class Delivery:
+    """How bringing one node's files home went."""
+
+    notes: list[str] = field(default_factory=list)
+    # If any, scratch holds the only copy of something.
+    failures: list[str] = field(default_factory=list)
+
+
+def _version(path: Path) -> tuple[int, ...]:
+    """Unlike the time of modification, that of the last change cannot be set back."""
+    status = path.stat() if path.is_file() else path.lstat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 class Staging:
+    """One node's scratch: what was copied into it, and what has gone home."""
+
     def __init__(self, scratch: Path, node: str) -> None:
         self._scratch, self._node = scratch, node
-        self._brought: dict[Path, int] = {}
+        self._inputs: dict[Path, tuple[int, ...]] = {}
+        self._delivered: dict[Path, tuple[int, ...]] = {}
+        self._matched: set[str] = set()
 
     def bring_in(self, paths: Iterable[str]) -> None:
         for source in map(Path, paths):
@@ -24,44 +108,122 @@ class Staging:
                 shutil.copytree(source, target, dirs_exist_ok=True)
             else:
                 shutil.copy2(source, target)
-            self._brought |= {path: path.stat().st_mtime_ns for path in _files_under(target)}
+            self._inputs |= {path: _version(path) for path in (target, *target.rglob("*"))}
 
-    def bring_home(self, patterns: Iterable[str], home: Path) -> list[str]:
-        """Copy what matches, except inputs that are as they came. Returns what the user should know."""
-        matches = {
-            path
-            for pattern in patterns
-            for found in self._scratch.glob(pattern)
-            for path in _files_under(found)
-        }
-        notes = []
-        for source in sorted(matches):
-            target = home / source.relative_to(self._scratch)
-            try:
-                if self._brought.get(source) != source.stat().st_mtime_ns and self._deliver(source, target):
-                    notes.append(
-                        "stage_out overwrites nothing: where a name was taken, the node's name was added to it."
-                    )
-            except OSError as error:
-                notes.append(f"stage_out could not write in {target.parent}: {error.strerror}.")
-        return list(dict.fromkeys(notes))
+    def unmatched(self, patterns: Iterable[str]) -> list[str]:
+        return [pattern for pattern in patterns if pattern not in self._matched]
 
-    def _deliver(self, source: Path, target: Path) -> bool:
-        """Publish a whole copy under the first name that is free, and say whether that was another one."""
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".oarnight-{os.urandom(6).hex()}")
-        tag = self._node.partition(".")[0]
-        try:
-            shutil.copy2(source, draft)
-            for number in count():
-                label = "" if number == 0 else f".{tag}" if number == 1 else f".{tag}.{number}"
-                name = target.with_name(target.stem + label + target.suffix)
+    def bring_home(self, patterns: Iterable[str], home: Path) -> Delivery:
+        """Copy what matches, except what is as it came, or as it went home before."""
+        delivery = Delivery()
+        for pattern in patterns:
+            for source in self._find(self._scratch, _compile(pattern), pattern, delivery):
+                relative = source.relative_to(self._scratch)
                 try:
-                    os.link(draft, name)
-                except FileExistsError:
-                    if not (number and filecmp.cmp(draft, name, shallow=False)):
+                    version = _version(source)
+                    if version == self._inputs.get(source):
                         continue
-                break
+                    if source.is_file() or source.is_symlink():
+                        self._matched.add(pattern)
+                    if version != self._delivered.get(source):
+                        delivery.notes += self._deliver(source, home / relative)
+                        self._delivered[source] = version
+                except OSError as error:
+                    delivery.failures.append(f"{relative} ({error.strerror or error})")
+        if delivery.failures:
+            delivery.notes.append(
+                f"stage_out could not write in {home}: {text.some_of(dict.fromkeys(delivery.failures), 3)}. "
+                f"The files are kept in {self._scratch} on {self._node}, until the site clears that disk."
+            )
+        delivery.notes = list(dict.fromkeys(delivery.notes))
+        return delivery
+
+    def _find(self, folder: Path, wanted: set[_Levels], pattern: str, delivery: Delivery) -> Iterator[Path]:
+        """Files, empty folders, and the links that are not followed."""
+        try:
+            entries = {path: _descend(wanted, path.name) for path in sorted(folder.iterdir())}
+            folders = {path for path, left in entries.items() if left and self._is_entered(path, pattern)}
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            delivery.failures.append(f"{folder.relative_to(self._scratch)} ({error.strerror})")
+            return
+        if not entries and () in wanted and folder != self._scratch:
+            yield folder
+        for path, left in entries.items():
+            if path in folders:
+                yield from self._find(path, left, pattern, delivery)
+            elif () in left and (os.path.isfile(path) or os.path.islink(path)):
+                yield path
+
+    def _is_entered(self, path: Path, pattern: str) -> bool:
+        if not path.is_symlink():
+            return path.is_dir()
+        if not os.path.isdir(path):
+            return False
+        destination = path.resolve()
+        if any(parent.resolve() == destination for parent in path.parents):
+            return False
+        if destination.is_relative_to(self._scratch.resolve()):
+            return True
+        # It may lead to a whole data set, so the pattern must spell out the way to it.
+        names = path.relative_to(self._scratch).parts
+        return any(
+            len(names) <= len(levels) and "**" not in levels[: len(names)] and all(map(_fits, names, levels))
+            for levels in _compile(pattern)
+        )
+
+    def _deliver(self, source: Path, target: Path) -> list[str]:
+        """Publish a whole copy under the first name that is free. Returns what the user should know."""
+        if source.is_dir() and not source.is_symlink():
+            target.mkdir(parents=True, exist_ok=True)
+            return []
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if not source.is_file():
+            return self._deliver_link(source, target)
+        draft = target.with_name(f".oarnight-{os.urandom(6).hex()}")
+        try:
+            shutil.copyfile(source, draft)
+            with suppress(OSError):  # Some file systems have no modes or dates to set.
+                shutil.copystat(source, draft)
+            for name in self._names(target):
+                if _publish(draft, name):
+                    break
+                if name != target and name.is_file() and filecmp.cmp(draft, name, shallow=False):
+                    break
         finally:
             draft.unlink(missing_ok=True)
-        return name != target
+        if name == target:
+            return []
+        return ["stage_out overwrites nothing: where a name was taken, the node's name was added to it."]
+
+    def _deliver_link(self, source: Path, target: Path) -> list[str]:
+        destination = os.readlink(source)
+        # A link holds no data, so a home that cannot take it loses only what the note says.
+        with suppress(OSError):
+            target.symlink_to(destination)
+        relative = source.relative_to(self._scratch)
+        return [f"stage_out did not follow the link {relative}, which leads to {destination}."]
+
+    def _names(self, target: Path) -> Iterator[Path]:
+        yield target
+        tag = self._node.partition(".")[0]
+        for number in count(1):
+            label = f".{tag}" if number == 1 else f".{tag}.{number}"
+            yield target.with_name(target.stem + label + target.suffix)
+
+
+def _publish(draft: Path, name: Path) -> bool:
+    """Give the draft that name, unless it is taken. Other nodes may be trying the same one."""
+    try:
+        try:
+            os.link(draft, name)
+        except FileExistsError:
+            raise
+        except OSError:
+            # No hard links here: claim the name, then move the content over it.
+            name.touch(exist_ok=False)
+            os.replace(draft, name)
+    except FileExistsError:
+        return False
+    return True

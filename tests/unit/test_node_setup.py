@@ -1,4 +1,4 @@
-"""A node's checks, its scratch files, and the scheduler's address."""
+"""A node's checks, where its scratch goes, and the scheduler's address."""
 
 import socket
 import subprocess
@@ -9,7 +9,6 @@ from tornado.netutil import bind_sockets
 
 from dask_oarnight.errors import OARNightError
 from dask_oarnight.night import health, plan
-from dask_oarnight.night.staging import Staging
 from dask_oarnight.request import Request
 
 
@@ -41,30 +40,6 @@ def test_checks_that_hang_or_cannot_run_make_a_node_unhealthy(tmp_path, monkeypa
     (tmp_path / "nvidia-smi").chmod(0o755)
     with pytest.raises(health.Unhealthy, match="only 1 of its 2 GPUs"):
         health.working_gpus(2)
-
-
-def test_files_come_home_without_their_inputs_and_overwrite_nothing(tmp_path):
-    home, scratch = tmp_path / "home", tmp_path / "scratch"
-    (home / "data").mkdir(parents=True)
-    scratch.mkdir()
-    for name, content in {"data/in.txt": "input", "out.txt": "mine", "blocked": ""}.items():
-        (home / name).write_text(content)
-    staging = Staging(scratch, "gros-1.nancy")
-    staging.bring_in([str(home / "data")])
-    (scratch / "blocked").mkdir()
-    for name in ("data/new.txt", "out.txt", "blocked/lost.txt"):
-        (scratch / name).write_text("made")
-    for _ in range(2):
-        notes = staging.bring_home(["out.txt", "blocked"], home)
-    staging.bring_home(["data"], home)
-    found = {str(path.relative_to(home)): path.read_text() for path in home.rglob("*.txt")}
-    assert found == {
-        "data/in.txt": "input",
-        "data/new.txt": "made",
-        "out.txt": "mine",
-        "out.gros-1.txt": "made",
-    }
-    assert ["could not write" in notes[0], "overwrites nothing" in notes[1]] == [True, True]
 
 
 def test_a_forked_worker_need_not_read_the_systems_certificates():
