@@ -1,29 +1,36 @@
 """``OARNightCluster``: by day it books and exits; inside its run it is the live cluster."""
 
+# ruff: noqa: E402
+from dask_oarnight import config
+
+# Before Dask is imported, so that a configuration that it cannot load gets a plain refusal.
+config.dask_config()
+
 import asyncio
 import math
 import os
 import signal
 import sys
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from contextlib import suppress
-from datetime import datetime
 from typing import Any, cast
 
-from dask.utils import parse_bytes
+from distributed import Scheduler, Security
 from distributed.core import Status
-from distributed.deploy import Adaptive
+from distributed.deploy import Adaptive, Cluster
 from distributed.deploy.spec import ProcessInterface, SpecCluster
-from distributed.utils import NoOpAwaitable
+from distributed.utils import Logs, NoOpAwaitable
 
-from dask_oarnight import config, text
+from dask_oarnight import text
 from dask_oarnight.booking.run import Run
 from dask_oarnight.booking.submit import Application, Preview
-from dask_oarnight.errors import BadInput, OARNightError, Refused
+from dask_oarnight.errors import BadInput, OARNightError, Refused, without_inner_frames
 from dask_oarnight.night import attach
 from dask_oarnight.night.context import Session, session
 from dask_oarnight.night.plan import LOOPBACK
 from dask_oarnight.night.roster import node_of
+from dask_oarnight.night.sizing import Target, workers_for
+from dask_oarnight.night.stand_ins import NodeJob, SchedulerStandIn
 from dask_oarnight.runs import launcher
 from dask_oarnight.runs.program import Program
 from dask_oarnight.runs.tls import dask_security
@@ -31,28 +38,16 @@ from dask_oarnight.sites import dispatch
 
 # Importing dask-jobqueue makes Ctrl-C exit with status 0, which would pass for success.
 _on_interrupt = signal.getsignal(signal.SIGINT)
-from dask_jobqueue.core import Job, JobQueueCluster  # noqa: E402
+from dask_jobqueue.core import Job, JobQueueCluster
 
 if getattr(_on_interrupt, "__module__", None) == "dask_jobqueue.runner":
     _on_interrupt = signal.default_int_handler
 with suppress(ValueError, TypeError):
     signal.signal(signal.SIGINT, _on_interrupt)
-config.dask_config()
 
+_NO_SCHEDULER = "A dry run has no scheduler. Leave dry_run out, or rehearse with backend='local'."
 # These shape the object in this process, and are no part of the booking.
 _PROCESS_ARGUMENTS = {"loop": None, "asynchronous": False, "silence_logs": "error"}
-# These are checked, or made absolute, as they are frozen.
-_NOT_COMPARED = (
-    "wait",
-    "dry_run",
-    "state_directory",
-    "inputs",
-    "stage_in",
-    "policy",
-    "site",
-    "job_types",
-    "python",
-)
 
 
 class OARNightJob(Job):
@@ -62,6 +57,7 @@ class OARNightJob(Job):
     submit_command = "oarsub"
     cancel_command = "oardel"
 
+    @without_inner_frames
     def __init__(self, scheduler: str | None = None, name: str | None = None, **options: Any) -> None:
         ProcessInterface.__init__(self)
         self.scheduler, self.name, self.job_id = scheduler, name, None
@@ -80,37 +76,22 @@ class OARNightJob(Job):
         )
 
 
-class _RunningScheduler(ProcessInterface):
-    """Stands for the supervisor's scheduler, which this process neither starts nor stops."""
-
-    def __init__(self, own: Session) -> None:
-        super().__init__()
-        self._session = own
-        self.address = own.plan.scheduler
-        self.roster: dict[str, Any] = {}
-
-    async def start(self) -> None:
-        self.roster = await asyncio.to_thread(self._session.ask, "roster")
-        # An earlier cluster object of this script may have scaled down.
-        if self.roster["scaled"]:
-            await asyncio.to_thread(self._session.ask, "scale", names=None, enforce=True)
-            await attach.wait_for_workers(self._session, len(self.roster["workers"]), None)
-        await super().start()
-
-
-def _booking_options(options: dict[str, Any]) -> config.Resolved:
+def _booking_options(job_cls: type, options: dict[str, Any]) -> config.Resolved:
     options = {name: value for name, value in options.items() if name not in _PROCESS_ARGUMENTS}
-    for name in ("scheduler_cls", "job_cls"):
-        given = options.pop(name, None)
-        if given is not None and given is not OARNightJob and given.__module__ != "distributed.scheduler":
-            raise BadInput(
-                f"A custom {name} cannot be frozen until the night. Leave it out, and use a plugin."
-            )
+    if (options.pop("job_cls", None) or job_cls) is not OARNightJob:
+        raise BadInput(
+            "A custom job_cls cannot be frozen until the night. Leave it out, and use job_extra_directives, "
+            "job_script_prologue or worker_command."
+        )
+    if options.pop("scheduler_cls", None) not in (None, Scheduler):
+        raise BadInput(
+            "A custom scheduler_cls cannot be frozen until the night. Leave it out, and use a plugin."
+        )
     for name in ("dashboard_address", "host"):
         if options.pop(name, None) is not None:
             raise BadInput(f"Pass {name} through scheduler_options={{{name!r}: ...}}.")
     section = options.pop("config_name", None)
-    return config.resolve(options, "oar" if section in (None, config.SECTION) else section)
+    return config.resolve(options, None if section == config.SECTION else section)
 
 
 def _book(application: Application | dispatch.Tender) -> tuple[Run, int]:
@@ -142,55 +123,74 @@ class OARNightCluster(JobQueueCluster):
     job_cls = OARNightJob
     _supports_scaling = True
     _preview: Preview | None = None
+    # The workers that are wanted. None: all.
+    _plan: list[str] | None = None
 
+    @without_inner_frames
     def __init__(self, n_workers: int | None = None, **options: Any) -> None:
         self.status = Status.closed
         options["n_workers"] = n_workers
         own = session()
         if own is None:
-            self._book_or_preview(_booking_options(options))
+            self._book_or_preview(_booking_options(self.job_cls, options), bool(options.get("asynchronous")))
             return
         self._session = own
-        self._plan: list[str] | None = None
+        self.shared_temp_directory = own.folder.request.shared_temp_directory
+        self._job_id = str(own.folder.history().attempt(own.attempt).job_id)
         self._scaling = asyncio.Lock()
         self._warn_of_other_options(options)
         arguments = {name: options.get(name, default) for name, default in _PROCESS_ARGUMENTS.items()}
         # JobQueueCluster's constructor would prepare a scheduler of its own and a job per worker.
         SpecCluster.__init__(
             self,
-            scheduler={"cls": _RunningScheduler, "options": {"own": own}},
+            scheduler=self._scheduler_spec(own),
+            worker={"cls": OARNightJob, "options": {}},
             security=dask_security(own.folder),
             name=own.folder.record["name"],
             **arguments,
         )
+        if not self.called_from_running_loop:
+            self.sync(attach.share_directory, own)
 
-    def _book_or_preview(self, resolved: config.Resolved) -> None:
-        if resolved.request.dry_run:
-            self._preview = dispatch.apply(resolved, Program.for_preview(), is_running=True).preview()
-            return
-        _, status = _book(dispatch.apply(resolved, Program.running(), is_running=True))
-        sys.exit(status)
+    def _scheduler_spec(self, own: Session | None) -> dict[str, Any]:
+        return {"cls": SchedulerStandIn, "options": {"own": own, "identity": lambda: self.scheduler_info}}
+
+    def _book_or_preview(self, resolved: config.Resolved, asynchronous: bool) -> None:
+        request = resolved.request
+        if not request.dry_run:
+            sys.exit(_book(dispatch.apply(resolved, Program.running(), is_running=True))[1])
+        program = Program.for_preview()
+        self._preview = dispatch.apply(resolved, program, is_running=True).preview()
+        # All of a cluster's attributes, with no thread, socket or worker behind them.
+        Cluster.__init__(self, name=request.name or program.stem)
+        self.status, self._is_asynchronous = Status.closed, asynchronous
+        self.scheduler_spec, self.new_spec = self._scheduler_spec(None), {"cls": OARNightJob, "options": {}}
+        self.scheduler = SchedulerStandIn(**self.scheduler_spec["options"])
+        self.security, self.shared_temp_directory = Security(), request.shared_temp_directory
+        self.shutdown_on_close = self.shutdown_scheduler = False
+        self._name, self._i = self.name, 0
 
     @classmethod
+    @without_inner_frames
     def book(cls, script: str | os.PathLike[str], args: Iterable[object] = (), **options: Any) -> Run:
         """Book another script and return its ``Run``, without exiting: the way from a notebook or a loop.
 
         The script may use a bare ``Client()``, or ``OARNightCluster(...)``. With ``dry_run=True`` nothing
         is booked, and the result has a ``job_header`` and a ``job_script()`` instead.
         """
-        resolved = _booking_options(options)
+        if not isinstance(script, str | os.PathLike):
+            raise BadInput(
+                f"book() takes the path of a script, not a {type(script).__name__}. "
+                "Put the work in a file, in which a bare Client() finds the cluster."
+            )
+        if not isinstance(args, Iterable):
+            raise BadInput(f"args must be a list of the script's arguments, not a {type(args).__name__}.")
+        resolved = _booking_options(cls.job_cls, options)
         application = dispatch.apply(resolved, Program.of_script(script, args))
         return cast(Run, application.preview()) if resolved.request.dry_run else _book(application)[0]
 
     def _warn_of_other_options(self, options: dict[str, Any]) -> None:
-        frozen, differing = self._session.folder.request, []
-        for name, value in options.items():
-            # A date computed from the clock differs each time that the script runs.
-            if name not in _NOT_COMPARED and not isinstance(value, datetime):
-                with suppress(BadInput):
-                    parsed = config.parse_keywords({name: value})
-                    differing += [key for key, item in parsed.items() if item != getattr(frozen, key)]
-        if differing:
+        if differing := config.differing_options(options, self._session.folder.request):
             self._session.note(
                 f"The script's cluster asks for another {', '.join(differing)}. The booking's applies."
             )
@@ -199,7 +199,7 @@ class OARNightCluster(JobQueueCluster):
     def job_header(self) -> str:
         if self._preview:
             return self._preview.job_header
-        return f"# job {self._session.folder.history().attempt(self._session.attempt).job_id}"
+        return f"# job {self._job_id}"
 
     def job_script(self) -> str:
         """What is, or would be, submitted."""
@@ -210,18 +210,65 @@ class OARNightCluster(JobQueueCluster):
 
     @property
     def job_name(self) -> str:
+        if self._preview:
+            return self._preview.job_name
         return str(self._session.folder.history().attempt(self._session.attempt).job.get("job_name"))
+
+    @property
+    def loop(self) -> Any:
+        return None if self._preview else super().loop
+
+    @property
+    def asynchronous(self) -> bool:
+        return self._is_asynchronous if self._preview else bool(super().asynchronous)
+
+    def sync(self, func: Any, *args: Any, **options: Any) -> Any:
+        if self._preview:
+            raise Refused(_NO_SCHEDULER)
+        return super().sync(func, *args, **options)
+
+    def get_logs(self, cluster: bool = True, scheduler: bool = True, workers: bool = True) -> Any:
+        return self._done(Logs()) if self._preview else super().get_logs(cluster, scheduler, workers)
+
+    def _done(self, value: object = None) -> Any:
+        """The result of a call that has nothing to wait for."""
+        if not self.asynchronous:
+            return value
+        return NoOpAwaitable() if value is None else asyncio.sleep(0, value)
+
+    @property
+    def workers(self) -> dict[str, NodeJob]:
+        """One node stands for one job of dask-jobqueue: these are the nodes that have workers, by name."""
+        if self.status != Status.running:
+            return {}
+        nodes = {node_of(worker.name) for worker in self.scheduler.workers.values()}
+        return {node: NodeJob(node, self._job_id, self._stop_node) for node in sorted(nodes)}
+
+    @workers.setter
+    def workers(self, initial: object) -> None:
+        """Dask's constructor assigns this and ``worker_spec``, but the supervisor decides both."""
+
+    @property
+    def worker_spec(self) -> dict[str, Any]:
+        return dict.fromkeys(self.workers, self.new_spec)
+
+    @worker_spec.setter
+    def worker_spec(self, initial: object) -> None:
+        """See ``workers``."""
+
+    async def _stop_node(self, node: str) -> None:
+        await self.scale_down([node])
 
     @property
     def scheduler_address(self) -> str:
         if self._preview:
-            raise Refused("A dry run has no scheduler. Leave dry_run out, or rehearse with backend='local'.")
+            raise Refused(_NO_SCHEDULER)
         return str(super().scheduler_address)
 
     @property
     def dashboard_link(self) -> str:
         """On the control node. From elsewhere, use ``oarnight dashboard``."""
-        dashboard = None if self._preview else self.scheduler.roster["dashboard"]
+        dashboard = self.scheduler.roster["dashboard"]
         return f"http://{LOOPBACK}:{dashboard['port']}{dashboard['path']}" if dashboard else ""
 
     def _granted(self) -> dict[str, list[int]]:
@@ -244,45 +291,32 @@ class OARNightCluster(JobQueueCluster):
             granted = self._granted()
             kept = self.plan if n is not None else set()
             order = sorted(granted, key=lambda name: name not in kept)
-            self._replan(order[: self._size(order, granted, n, jobs, memory, cores, warn=True)], granted)
-        return NoOpAwaitable() if not self._preview and self.asynchronous else None
+            self._replan(
+                order[: self._size(order, granted, Target(n, jobs, memory, cores), warn=True)], granted
+            )
+        return self._done()
 
     scale_up = scale
 
     def _size(
-        self,
-        order: list[str],
-        granted: dict[str, list[int]],
-        n: float | None = None,
-        jobs: int | None = None,
-        memory: str | None = None,
-        cores: int | None = None,
-        warn: bool = False,
+        self, order: list[str], granted: dict[str, list[int]], target: Target, warn: bool = False
     ) -> int:
         """How many workers, taken in that order, reach the target."""
-        target = (n or 0, jobs or 0, cores or 0, parse_bytes(memory or 0))
-        nodes: set[str] = set()
-        threads = total_memory = 0
-        for number, name in enumerate([*order, ""]):
-            whole_nodes = len(nodes - {node_of(name)})
-            if all(
-                have >= want
-                for have, want in zip((number, whole_nodes, threads, total_memory), target, strict=True)
-            ):
-                return number
-            if name:
-                nodes.add(node_of(name))
-                threads, total_memory = threads + granted[name][0], total_memory + granted[name][1]
-        if warn:
+        number = workers_for(target, order, granted)
+        if number is None and warn:
             attach.warn(
                 self._session,
                 f"The script asks for more than was granted, and gets {text.count(len(order), 'worker')} on "
-                f"{text.count(len(nodes), 'node')}. Book more with nodes=.",
+                f"{text.count(len(set(map(node_of, order))), 'node')}. Book more with nodes=.",
             )
-        return len(order)
+        return len(order) if number is None else number
 
     async def scale_down(self, workers: Iterable[str]) -> None:
-        self._replan(sorted(self.plan - set(workers)), self._granted())
+        """Stop those workers, or the workers of those nodes."""
+        leaving = set(workers)
+        if not self._preview:
+            kept = [name for name in self.plan if leaving.isdisjoint((name, node_of(name)))]
+            self._replan(sorted(kept), self._granted())
 
     def _replan(self, names: list[str], granted: dict[str, list[int]]) -> None:
         # None also takes in the nodes that are late.
@@ -310,26 +344,34 @@ class OARNightCluster(JobQueueCluster):
             {unit: options.pop(f"{bound}_{unit}", None) for unit in ("jobs", "memory", "cores")}
             for bound in ("minimum", "maximum")
         )
-        minimum = self._size(list(granted), granted, minimum, **least, warn=True)
+        minimum = self._size(list(granted), granted, Target(minimum, **least), warn=True)
         caps = [
-            self._size(list(granted), granted, **{unit: cap}) for unit, cap in most.items() if cap is not None
+            self._size(list(granted), granted, Target(**{unit: cap}))
+            for unit, cap in most.items()
+            if cap is not None
         ]
         maximum = max(min(maximum, len(granted), *caps), minimum)
         return SpecCluster.adapt(self, *args, minimum=minimum, maximum=maximum, **options)
 
     def wait_for_workers(self, n_workers: int, timeout: float | None = None) -> Any:
         """Wait for that many workers; if fewer were granted, warn and wait for those."""
+        if self._preview:
+            return self._done()
         return self.sync(attach.wait_for_workers, self._session, n_workers, timeout)
 
     def close(self, timeout: float | None = None) -> Any:
         """Detach. The workers stay until the script ends, and a later constructor attaches again."""
-        return None if self._preview else super().close(timeout)
+        return self._done() if self._preview else super().close(timeout)
 
     def __enter__(self) -> "OARNightCluster":
         return self if self._preview else cast(OARNightCluster, super().__enter__())
 
-    def __await__(self) -> Any:
-        return asyncio.sleep(0, self).__await__() if self._preview else super().__await__()
+    def __await__(self) -> Generator[Any, Any, "OARNightCluster"]:
+        if not self._preview:
+            yield from super().__await__()
+            # Each new Client awaits its cluster too.
+            yield from attach.share_directory(self._session).__await__()
+        return self
 
     async def __aenter__(self) -> Any:
         return self if self._preview else await super().__aenter__()

@@ -1,5 +1,13 @@
 """The errors that we raise on purpose. Each message names the cause and the way out."""
 
+import re
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
 
 class OARNightError(Exception):
     """Base of every error that dask-oarnight raises on purpose."""
@@ -7,6 +15,10 @@ class OARNightError(Exception):
 
 class BadInput(OARNightError, ValueError):
     """What the user typed makes no sense, whatever the state of the cluster."""
+
+    def __init__(self, message: str) -> None:
+        # A number of endless digits would push the advice off the screen.
+        super().__init__(re.sub(r"(\d{20})\d{45,}", r"\1...", message))
 
 
 class Refused(OARNightError):
@@ -35,3 +47,16 @@ class DamagedRun(OARNightError):
 
 class WaitTimeout(OARNightError, TimeoutError):
     """The run was still going when the caller's patience ended."""
+
+
+def without_inner_frames(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """An error raised on purpose says all in its message, so its traceback ends at the user's call."""
+
+    @wraps(function)
+    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        try:
+            return function(*args, **kwargs)
+        except OARNightError as error:
+            raise error.with_traceback(None) from None
+
+    return call

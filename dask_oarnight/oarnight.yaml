@@ -37,6 +37,7 @@ jobqueue:
     n-workers: null
     resource-spec: null
     memory-per-core-property-name: null
+    account: null
     job-cpu: null
     job-mem: null
     job-name: null

@@ -1,6 +1,7 @@
 """Every option, declared once. Keywords, flags, YAML keys and the reference page follow from here."""
 
 import json
+import math
 import os
 import re
 import shlex
@@ -9,7 +10,7 @@ from dataclasses import asdict, dataclass, field, fields
 from datetime import date
 from typing import Any
 
-from dask_oarnight import text
+from dask_oarnight import text, variables
 from dask_oarnight.errors import BadInput
 from dask_oarnight.planning.durations import MINUTE, parse_duration, parse_time_of_day
 from dask_oarnight.planning.policy import load_policy
@@ -19,6 +20,8 @@ STOCK_WORKER = "distributed.cli.dask_worker"
 
 @dataclass(frozen=True)
 class Nodes:
+    """How many nodes are asked for."""
+
     least: int = 1
     # None: as many as are free.
     most: int | None = 1
@@ -32,16 +35,20 @@ class Nodes:
         return str(self.least) if self.least == self.most else f"{self.least}..{self.most}"
 
 
-def _whole(least: int) -> Callable[[Any], int]:
+def _whole(least: int, most: int = 10**6) -> Callable[[Any], int]:
     def parse(value: Any) -> int:
         if not re.fullmatch(r"[0-9]+(\.0)?", str(value).strip()) or float(value) < least:
             raise BadInput(f"{value!r} is not a whole number of {least} or more.")
+        if float(value) > most:
+            raise BadInput(f"{value!r} is too large: give {most:,} at most.")
         return int(float(value))
 
     return parse
 
 
 _count = _whole(1)
+# People write a huge number for "no limit".
+_MOST_TRIES = 10**20
 
 
 def _line(value: Any) -> str:
@@ -63,6 +70,24 @@ def _identifier(value: Any) -> str:
     if not re.fullmatch(r"[\w.-]+", word := _line(value).strip(), re.ASCII):
         raise BadInput(f"{value!r} may hold only letters, digits, '_', '.' and '-'.")
     return word
+
+
+def _queue(value: Any) -> str:
+    # Slurm takes several partitions, and PBS a queue of another server.
+    if not re.fullmatch(r"[\w.-]+([,@][\w.-]+)*", word := _line(value).strip(), re.ASCII):
+        raise BadInput(f"{value!r} may hold only letters, digits, '_', '.' and '-'.")
+    return word
+
+
+def _directory(value: Any) -> str | None:
+    if value == "":
+        return None
+    if variables.needs_a_shell(path := _line(value)):
+        raise BadInput(
+            f"{value!r} needs a shell. Only $NAME, ${{NAME}} and ${{NAME:-default}} are expanded: "
+            "export the path in a variable, and name that."
+        )
+    return path
 
 
 def _switch(value: Any) -> bool:
@@ -129,9 +154,9 @@ def _memory(value: Any) -> int:
 
     try:
         size = parse_bytes(value)
-    except (ValueError, TypeError, AttributeError):
+    except (ValueError, TypeError, AttributeError, OverflowError):
         size = 0
-    if size < 10**7:
+    if not 10**7 <= size < 2**60:
         raise BadInput(f"{value!r} is not a usable amount of memory. Write it like '16GB'.")
     return size
 
@@ -190,13 +215,16 @@ def _shebang(value: Any) -> str:
 
 
 def _scratch_pattern(value: Any) -> str:
-    if os.path.isabs(pattern := _line(value)) or ".." in pattern.split("/"):
+    pattern = _line(value)
+    if re.match(r"/|~/|~$|\$\{?[A-Z_]+\}?(/|$)", pattern) or ".." in pattern.split("/"):
         raise BadInput(f"{value!r} must be a pattern under the scratch directory, like 'out/*.csv'.")
+    if math.prod(braces.count(",") + 1 for braces in pattern.split("{")) > 1000:
+        raise BadInput(f"{value!r} has too many choices in braces. Use '*' for some of them.")
     return pattern
 
 
 def _option(parse: Callable[[Any], Any], help: str, default: Any = None, stock: bool = False) -> Any:
-    """``stock`` marks the arguments of dask-jobqueue's OARCluster, which ``jobqueue.oar`` can set."""
+    """``stock`` marks the arguments of dask-jobqueue's clusters, which its own YAML sections can set."""
     return field(default=default, metadata={"parse": parse, "help": help, "stock": stock})
 
 
@@ -211,13 +239,13 @@ class Request:
     walltime: int | None = _option(parse_duration, "How long: 10:30, 90m, 2 days. Default: the whole night.")
     cores: int | None = _option(_count, "Cores per node. Default: the whole node.", stock=True)
     memory: int | None = _option(_memory, "Memory for the workers of one node.", stock=True)
-    processes: int | None = _option(_count, "Workers per node.", stock=True)
+    processes: int | None = _option(_whole(1, 10**4), "Workers per node.", stock=True)
     cluster: str | None = _option(_identifier, "Hardware cluster.")
     properties: str | None = _option(_code, "OAR's SQL filter on nodes.")
     gpus: int | None = _option(_whole(0), "GPUs per node; each gets one worker.")
     job_types: tuple[str, ...] = _option(_each(_line), "OAR job type (-t).", ())
     subnets: int | None = _option(_whole(0), "Number of slash_22 subnets.")
-    queue: str | None = _option(_identifier, "Queue.", stock=True)
+    queue: str | None = _option(_queue, "Queue.", stock=True)
     project: str | None = _option(_line, "Project to charge.", stock=True)
     backend: str = _option(
         _choice("auto", "oar", "grid5000", "slurm", "pbs", "local"),
@@ -230,7 +258,7 @@ class Request:
     booking: str = _option(
         _choice("auto", "reserve", "batch", "besteffort"), "How: auto, reserve, batch or besteffort.", "auto"
     )
-    max_attempts: int = _option(_count, "How many jobs the run may use in all.", 1)
+    max_attempts: int = _option(_whole(1, _MOST_TRIES), "How many jobs the run may use in all.", 1)
     name: str | None = _option(_line, "Label of the run. Default: the script's stem.")
     experiment: str | None = _option(_line, "Label that groups runs. Default: the script's stem.")
     wait: bool = _option(_switch, "Stay, follow the log, and exit with the script's status.", False)
@@ -242,7 +270,7 @@ class Request:
     )
     inputs: tuple[str, ...] = _option(_each(_line), "File or folder whose change voids saved results.", ())
     stop_margin: int | None = _option(_seconds, "How long before the end the clean stop begins.")
-    retry_elsewhere: int = _option(_whole(0), "How many other nodes a failed task tries.", 2)
+    retry_elsewhere: int = _option(_whole(0, _MOST_TRIES), "How many other nodes a failed task tries.", 2)
     health_check: str | None = _option(_code, "Shell command; a node where it fails gets no work.")
     stage_in: tuple[str, ...] = _option(_each(_line), "Path to copy into each node's scratch.", ())
     stage_out: tuple[str, ...] = _option(_each(_scratch_pattern), "Pattern under scratch to bring home.", ())
@@ -257,6 +285,7 @@ class Request:
     memory_per_core_property_name: str | None = _option(
         _identifier, "OAR property through which memory selects nodes.", stock=True
     )
+    account: str | None = _option(_line, "Account to charge; it wins over project.", stock=True)
     job_cpu: int | None = _option(_count, "Cores to book on each node, if not cores.", stock=True)
     job_mem: str | None = _option(_line, "Memory to book on each node, in Slurm's syntax.", stock=True)
     job_name: str | None = _option(_line, "Start of the batch job's name.")
@@ -278,8 +307,8 @@ class Request:
     protocol: str | None = _option(_line, "Dask protocol. Default: tls, or tcp without security.")
     nanny: bool = _option(_switch, "Restart a worker that dies.", True)
     death_timeout: int = _option(_seconds, "How long a worker waits for the scheduler.", MINUTE, stock=True)
-    local_directory: str | None = _option(_line, "Where scratch goes on each node.", stock=True)
-    log_directory: str | None = _option(_line, "Folder that gets a link to the run's logs.", stock=True)
+    local_directory: str | None = _option(_directory, "Where scratch goes on each node.", stock=True)
+    log_directory: str | None = _option(_directory, "Folder that gets a link to the run's logs.", stock=True)
     shared_temp_directory: str | None = _option(_line, "Unused: certificates stay in the run's folder.")
     worker_command: str = _option(_identifier, "Module that starts a worker.", STOCK_WORKER, stock=True)
     worker_extra_args: tuple[str, ...] = _option(_each(_words), "Argument for the worker.", (), stock=True)
@@ -314,3 +343,6 @@ def parse_option(name: str, value: Any, origin: str | None = None) -> Any:
         return OPTIONS[name].metadata["parse"](value)
     except BadInput as error:
         raise BadInput(f"{origin or name}: {error}") from None
+    except (ValueError, OverflowError, RecursionError):
+        # Python will not even print a number of several thousand digits.
+        raise BadInput(f"{origin or name}: its value is out of range. Give a smaller one.") from None

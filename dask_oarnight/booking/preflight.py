@@ -3,12 +3,12 @@
 import ast
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from dask_oarnight import text
+from dask_oarnight import text, variables
 from dask_oarnight.booking import launch_checks
 from dask_oarnight.config import Resolved
 from dask_oarnight.errors import BadInput
@@ -52,6 +52,12 @@ def check_script(program: Program, resolved: Resolved, is_running: bool) -> list
         notes.append(
             "The script builds an OARNightCluster itself. This booking's options apply, not the script's."
         )
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and _is_absent_from_scheduler(node):
+            notes.append(
+                f"Line {node.lineno}: the scheduler runs in another process, so cluster.scheduler has no "
+                f"{node.attr} at night. Use client.run_on_scheduler."
+            )
     for call in calls:
         local_keywords = {keyword.arg for keyword in call.keywords} & {
             "n_workers",
@@ -63,6 +69,12 @@ def check_script(program: Program, resolved: Resolved, is_running: bool) -> list
                 f"Line {call.lineno} asks for a local cluster. Only a bare Client() finds the booked nodes."
             )
     return notes
+
+
+def _is_absent_from_scheduler(node: ast.Attribute) -> bool:
+    owner = node.value
+    is_scheduler = isinstance(owner, ast.Attribute) and ast.unparse(owner).endswith("cluster.scheduler")
+    return is_scheduler and node.attr not in ("address", "status", "workers", "identity", "total_nthreads")
 
 
 def _check_siblings(tree: ast.Module, directory: str, seen: set[str]) -> None:
@@ -154,8 +166,17 @@ def _existing(option: str, paths: tuple[str, ...]) -> tuple[str, ...]:
     return absolute
 
 
+def _check_ports(options: Mapping[str, object]) -> None:
+    for name in ("port", "host", "dashboard_address"):
+        value = str(options.get(name) or "").rpartition("://")[2]
+        port = value.rpartition(":")[2] if name != "host" or ":" in value else ""
+        if (port.isdigit() and float(port) > 65535) or (name == "port" and port and not port.isdigit()):
+            raise BadInput(f"scheduler_options: {name} needs a port from 0 to 65535.")
+
+
 def _check_dask_arguments(request: Request) -> None:
     if request.scheduler_options:
+        _check_ports(request.scheduler_options)
         import inspect
 
         from distributed import Scheduler
@@ -165,7 +186,10 @@ def _check_dask_arguments(request: Request) -> None:
             raise BadInput(
                 f"scheduler_options: Dask's Scheduler has no {name!r}.{text.suggestion(name, known)}"
             )
-    words = shlex.split(" ".join(request.worker_extra_args))
+    line = " ".join(request.worker_extra_args)
+    if variables.runs_a_command(line):
+        raise BadInput("worker_extra_args: no shell runs $(...). Export its value in job_script_prologue.")
+    words = shlex.split(line)
     flags = [word.partition("=")[0] for word in words if word.startswith("--")]
     for flag in _OUR_WORKER_OPTIONS.keys() & flags:
         raise BadInput(f"worker_extra_args: the run sets {flag} itself. Use {_OUR_WORKER_OPTIONS[flag]}.")

@@ -9,15 +9,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from dask_oarnight import backends, config, text
-from dask_oarnight.booking import preflight
+from dask_oarnight import backends, config, text, variables
+from dask_oarnight.booking import dask_settings, preflight
 from dask_oarnight.booking.booker import Booker, submission
 from dask_oarnight.booking.receipt import receipt
 from dask_oarnight.booking.reconcile import RunState, look
 from dask_oarnight.booking.scout import Scout
 from dask_oarnight.errors import BackendDown, BadInput, OARNightError, Refused
 from dask_oarnight.planning.reservation import spans
-from dask_oarnight.request import Request
+from dask_oarnight.request import Request, parse_option
 from dask_oarnight.runs import creation, launcher
 from dask_oarnight.runs.folder import RUN_VARIABLE, RunFolder
 from dask_oarnight.runs.program import Program
@@ -31,6 +31,8 @@ class Preview:
     job_header: str
     script: str
     summary: str
+    # A site with an earlier release does not send it.
+    job_name: str = ""
 
     def job_script(self) -> str:
         return self.script
@@ -53,6 +55,29 @@ def open_scout(request: Request, required: bool) -> tuple[Scout, list[str]]:
     return scout, notes + scout.backend.check(settled)
 
 
+def _for_this_machine(resolved: config.Resolved) -> config.Resolved:
+    """With what Dask's configuration says of this machine's batch system, and of its nodes' disks."""
+    # A missing batch system is reported after the mistakes in the script and the options.
+    with suppress(Refused):
+        resolved = resolved.on_system(backends.detect(resolved.request.backend, not resolved.request.dry_run))
+    temporary = config.dask_config().get("temporary-directory", None)
+    if resolved.request.local_directory or not temporary:
+        return resolved
+    directory = parse_option("local_directory", temporary, "temporary-directory")
+    note = "Taken from Dask's temporary-directory: local_directory."
+    request = replace(resolved.request, local_directory=directory)
+    return replace(resolved, request=request, notes=(*resolved.notes, note))
+
+
+def _log_link(request: Request, run_id: str) -> Path | None:
+    if not request.log_directory:
+        return None
+    directory, unset = variables.expand(request.log_directory)
+    if unset:
+        raise BadInput(f"log_directory: {unset[0]} is not set here. Export it, or write the path out.")
+    return Path(os.path.expanduser(directory)) / f"oarnight-{run_id}"
+
+
 class Application:
     """A request that has passed every check that needs no booking."""
 
@@ -69,6 +94,7 @@ class Application:
         self._program, self._campaign = program, campaign
         self._asked = asked or int(time.time())
         self.dask_settings = config.distributed_settings()
+        resolved = _for_this_machine(resolved)
         self.notes = preflight.check_script(program, resolved, is_running)
         scout, notes = open_scout(preflight.check_request(resolved.request), not resolved.request.dry_run)
         self.scout, self.request = scout, (request := scout.request)
@@ -76,11 +102,11 @@ class Application:
         self._when = scout.when(self._asked)
         if span := next(spans(self._when, request.walltime, scout.policy, self._asked), None):
             preflight.check_margin(request, span.shortest)
-        if resolved.inherited:
-            self.notes.append(f"Taken from jobqueue.oar: {', '.join(resolved.inherited)}.")
+        self.notes += [*resolved.notes, *dask_settings.check(request, self.dask_settings)]
         if scout.backend.real_nodes and scout.state_directory.is_relative_to("/tmp"):
             self.notes.append(f"Nodes rarely share {scout.state_directory}. If not, set state_directory.")
         self._path = scout.state_directory / "runs" / (run_id or creation.new_id())
+        self._log_link = _log_link(request, self._path.name)
 
     def preview(self) -> Preview:
         scout, request = self.scout, self.scout.request
@@ -94,6 +120,9 @@ class Application:
         remarks += [
             f"prologue: {line}" for lines in request.job_script_prologue for line in lines.splitlines()
         ]
+        remarks += [
+            f"epilogue: {line}" for lines in request.job_script_epilogue for line in lines.splitlines()
+        ]
         remarks += [f"note: {note}" for note in self.notes]
         lines = [header, *(f"# {text.printable(' '.join(remark.splitlines()))}" for remark in remarks)]
         script = "\n".join([*lines, f"exec {text.shell_line(job.command)}", ""])
@@ -101,7 +130,7 @@ class Application:
             f"{text.count(window.nodes, 'node')} from {text.moment(window.start, scout.zone)} to "
             f"{text.moment(window.end, scout.zone)} on {scout.backend.title} ({window.booking})"
         )
-        return Preview(scout.describe(window), header, script, summary)
+        return Preview(scout.describe(window), header, script, summary, job.name)
 
     def book(self, may_queue: bool = True) -> RunState:
         scout = self.scout
@@ -134,12 +163,8 @@ class Application:
     def receipt(self, state: RunState) -> str:
         return receipt(state, self.notes)
 
-    def _log_link(self) -> Path | None:
-        directory = self.scout.request.log_directory
-        return Path(directory).expanduser() / f"oarnight-{self._path.name}" if directory else None
-
     def _link_logs(self, folder: RunFolder) -> None:
-        if link := self._log_link():
+        if link := self._log_link:
             try:
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.symlink_to(folder.path / "attempts")
@@ -160,5 +185,5 @@ class Application:
             return
         shutil.rmtree(folder.path, ignore_errors=True)
         with suppress(OSError):
-            if link := self._log_link():
+            if link := self._log_link:
                 link.unlink()

@@ -1,7 +1,7 @@
 """Reads a file of commands, however it was saved."""
 
-import codecs
 import io
+import json
 import re
 from collections.abc import Iterator
 from typing import BinaryIO
@@ -12,18 +12,10 @@ from dask_oarnight.errors import BadInput
 _UNDECODED = re.compile("[\0\ud800-\udfff]")
 
 
-def _encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # With no mark, the zero byte beside an ASCII letter tells.
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(head[:2].find(0), "utf-8")
-
-
 def _lines(file: BinaryIO, name: str) -> Iterator[tuple[int, str]]:
     buffered = io.BufferedReader(file)  # type: ignore[type-var]
-    reader = io.TextIOWrapper(buffered, _encoding(buffered.peek(4)), "surrogateescape")
+    # The standard library keeps its detector of UTF-8, 16 and 32 in the json module.
+    reader = io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek(4)), "surrogateescape")
     advice = "Save it as plain text, in UTF-8."
     try:
         for number, line in enumerate(iter(lambda: reader.readline(LONGEST_COMMAND + 2), ""), 1):

@@ -4,7 +4,10 @@ import asyncio
 import os
 import re
 import shutil
+import signal
 import sys
+import tempfile
+import time
 import traceback
 from contextlib import suppress
 from multiprocessing import forkserver
@@ -13,7 +16,7 @@ from typing import TYPE_CHECKING
 
 from dask_oarnight.night import health, process
 from dask_oarnight.night.link import Link
-from dask_oarnight.night.plan import Plan, scratch_path
+from dask_oarnight.night.plan import Plan, scratch_notes, scratch_path
 from dask_oarnight.night.staging import Staging
 from dask_oarnight.request import STOCK_WORKER, Request
 from dask_oarnight.runs import files
@@ -34,6 +37,10 @@ _WORKER_ENVIRONMENT = {
 _PRELOAD = ["dask_oarnight.night.template"]
 # Half a second that each worker would spend otherwise, and that a script without it should not.
 _NEEDS_PANDAS = re.compile(rb"\b(pandas|dataframe|xarray)\b")
+# The fork server's socket lies two levels below, and a socket's path holds about 100 bytes.
+_LONGEST_SOCKET_FOLDER = 60
+# For the epilogue, beyond the start of the clean stop. The job's end may come first.
+_EPILOGUE_OVERTIME = 3600
 
 
 def forks_workers(request: Request) -> bool:
@@ -45,25 +52,56 @@ def serve_node(folder: RunFolder, attempt: int, node: str) -> None:
     plan = Plan.read(folder, attempt)
     scratch = plan.control_scratch if node == plan.control_node else scratch_path(folder.request, folder.id)
     process.announce(folder, attempt, scratch)
-    settings = files.read_json(folder.path / "dask.json")
+    stored = files.read_json(folder.path / "dask.json")
+    settings = {_canonical(key): value for key, value in stored.items()}
     prefix = "distributed.nanny.pre-spawn-environ."
     chosen = {key.removeprefix(prefix): value for key, value in settings.items() if key.startswith(prefix)}
     for name, value in (_WORKER_ENVIRONMENT | chosen).items():
         if value is not None:
             os.environ.setdefault(name, str(value))
     os.environ["PYTHONUNBUFFERED"] = "1"
-    if forks_workers(folder.request):
-        # Started first, so that its imports and ours overlap.
-        with suppress(OSError):  # The scratch check explains a full disk better.
-            snapshot = Snapshot(folder.code(plan.code_version))
-            script = files.read_bytes(snapshot.frozen(snapshot.program.script))
-            forkserver.set_forkserver_preload(_PRELOAD + ["pandas"] * bool(_NEEDS_PANDAS.search(script)))
-            forkserver.ensure_running()
-    asyncio.run(_Agent(folder, attempt, plan, node, Path(scratch)).serve())
+    method = settings.get("distributed.worker.multiprocessing-method", "forkserver")
+    # Started first, so that its imports and ours overlap.
+    has_forkserver = (
+        forks_workers(folder.request) and method == "forkserver" and _start_forkserver(folder, plan)
+    )
+    asyncio.run(_Agent(folder, attempt, plan, node, Path(scratch), has_forkserver).serve())
+
+
+def _canonical(key: str) -> str:
+    """Dask takes either spelling of a key."""
+    return key.replace("pre_spawn_environ", "pre-spawn-environ").replace(
+        "processing_method", "processing-method"
+    )
+
+
+def _start_forkserver(folder: RunFolder, plan: Plan) -> bool:
+    """Returns whether it runs. Without it, nannies spawn their workers."""
+    usual = tempfile.tempdir
+    try:
+        snapshot = Snapshot(folder.code(plan.code_version))
+        script = files.read_bytes(snapshot.frozen(snapshot.program.script))
+        forkserver.set_forkserver_preload(_PRELOAD + ["pandas"] * bool(_NEEDS_PANDAS.search(script)))
+        if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_SOCKET_FOLDER:
+            tempfile.tempdir = "/tmp"
+        forkserver.ensure_running()
+    except OSError:
+        return False
+    finally:
+        tempfile.tempdir = usual
+    return True
+
+
+class _NotStaged(Exception):
+    """The inputs could not be copied, which need not be the node's fault."""
 
 
 class _Agent:
-    def __init__(self, folder: RunFolder, attempt: int, plan: Plan, node: str, scratch: Path) -> None:
+    """Serves one node for one attempt, at the supervisor's orders."""
+
+    def __init__(
+        self, folder: RunFolder, attempt: int, plan: Plan, node: str, scratch: Path, has_forkserver: bool
+    ) -> None:
         self._folder, self._attempt, self._plan, self._node, self._scratch = (
             folder,
             attempt,
@@ -74,27 +112,28 @@ class _Agent:
         self._staging = Staging(scratch, node)
         self._crew: Crew | None = None
         self._checked = False
+        self._has_forkserver = has_forkserver
 
     async def serve(self) -> None:
         link = await Link.open(self._plan.supervisor, self._folder.certificate)
         link.send("agent", node=self._node)
+        request = self._folder.request
+        for words in scratch_notes(request):
+            link.send("note", text=words)
         preparation = asyncio.create_task(self._prepare(link))
-        async for message in link:
-            if message["op"] == "finish":
-                break
-            if self._crew:
-                self._crew.keep_up(message["names"], message["enforce"])
+        orders = asyncio.create_task(self._obey(link))
+        if request.stage_out or request.job_script_epilogue:
+            # Slurm and PBS end a job with this signal to each of its processes, and kill them later.
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, orders.cancel)
+        await asyncio.wait([orders])
         # Also reached when the supervisor has died: files still go home.
         preparation.cancel()
         if self._crew:
             await self._crew.close()
-        patterns = self._folder.request.stage_out
-        delivery = self._staging.bring_home(patterns, Path(self._plan.directory))
-        for words in delivery.notes:
-            link.send("note", text=words)
-        link.send("staged", unmatched=self._staging.unmatched(patterns))
+        is_home = self._wrap_up(link)
         shutil.rmtree(f"{self._scratch}-dask", ignore_errors=True)
-        if not delivery.failures:
+        script_may_write = orders.cancelled() and self._node == self._plan.control_node
+        if is_home and not script_may_write:
             shutil.rmtree(self._scratch, ignore_errors=True)
         link.writer.close()
         with suppress(OSError, asyncio.TimeoutError):
@@ -102,26 +141,54 @@ class _Agent:
         if not self._checked:
             os._exit(0)  # A normal exit would wait for the thread that is still checking or copying.
 
+    async def _obey(self, link: Link) -> None:
+        async for message in link:
+            if message["op"] == "finish":
+                return
+            if self._crew:
+                self._crew.keep_up(message["names"], message["enforce"])
+
+    def _wrap_up(self, link: Link) -> bool:
+        """Bring files home and run the epilogue. Returns whether every named file is home."""
+        request, home = self._folder.request, Path(self._plan.directory)
+
+        def tell(notes: list[str]) -> None:
+            for words in notes:
+                link.send("note", text=words)
+
+        # Before the epilogue, which may clear the disk; and again after it, for the files that it makes.
+        delivery = self._staging.bring_home(request.stage_out, home)
+        tell(delivery.notes)
+        if request.job_script_epilogue:
+            patience = int(max(self._plan.deadline - time.time(), 0)) + _EPILOGUE_OVERTIME
+            tell(health.run_epilogue(request, self._plan.directory, self._node, patience))
+            delivery = self._staging.bring_home(request.stage_out, home)
+            tell(delivery.notes)
+        link.send("staged", unmatched=self._staging.unmatched(request.stage_out))
+        return not delivery.failures
+
     async def _prepare(self, link: Link) -> None:
         checks = asyncio.get_running_loop().run_in_executor(None, self._check)
         try:
             with process.lasting_imports():
-                from dask_oarnight.night.crew import Crew
+                from dask_oarnight.night.crew import Crew, use_running_forkserver
 
             gpus = await checks
             self._checked = True
             process.enter(self._folder, self._plan)
             process.apply_dask_settings(self._folder)
+            if self._has_forkserver:
+                use_running_forkserver()
             self._crew = Crew(
                 self._folder, self._plan, self._node, link, gpus, forks_workers(self._folder.request)
             )
         except health.Unhealthy as error:
             link.send("trouble", trouble="unhealthy", reason=str(error))
+        except _NotStaged as error:
+            link.send("trouble", trouble="broken", reason=str(error))
         except Exception as error:
             traceback.print_exc()
-            link.send(
-                "trouble", trouble="unhealthy", reason=f"Dask cannot start in {sys.executable}: {error!r}"
-            )
+            link.send("trouble", trouble="broken", reason=f"Dask cannot start in {sys.executable}: {error!r}")
 
     def _check(self) -> list[str]:
         request = self._folder.request
@@ -132,5 +199,5 @@ class _Agent:
         try:
             self._staging.bring_in(request.stage_in)
         except OSError as error:
-            raise health.Unhealthy(f"stage_in failed: {error}") from None
+            raise _NotStaged(f"stage_in failed: {error}") from None
         return gpus

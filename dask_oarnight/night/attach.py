@@ -1,12 +1,17 @@
 """How the script's clients and cluster object reach the supervisor's scheduler."""
 
 import asyncio
+import os
+import pickle
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from dask.utils import parse_timedelta
-from distributed import Client, Security
+from distributed import Client, Security, Worker, WorkerPlugin
+from distributed.core import rpc
 
 from dask_oarnight import text
 from dask_oarnight.night.context import Session, session
@@ -34,6 +39,47 @@ async def wait_for_workers(own: Session, number: int, timeout: float | str | Non
         )
 
 
+class _ChangeDirectory(WorkerPlugin):
+    """Moves each worker, those that start later included, to the script's working directory."""
+
+    def __init__(self, directory: str) -> None:
+        self._directory = directory
+
+    def setup(self, worker: Worker) -> None:
+        try:
+            os.chdir(self._directory)
+        except OSError:
+            if own := session():
+                own.note(
+                    f"A node lacks the script's directory, {self._directory}. Its tasks run in {os.getcwd()}."
+                )
+
+
+# Where this process last sent the workers.
+_shared_directory: str | None = None
+
+
+async def share_directory(own: Session) -> None:
+    """Have tasks run where the script is now, so that a relative path means the same to both."""
+    global _shared_directory
+    # Only the script has this variable: a task that connects moves no other worker.
+    if "DASK_DISTRIBUTED__CLIENT__SECURITY_LOADER" not in os.environ:
+        return
+    try:
+        directory = os.getcwd()
+        unchanged = directory == (_shared_directory or os.path.realpath(own.plan.directory))
+        # What tasks wrote in one node's scratch would be gone with the job.
+        if unchanged or Path(directory).is_relative_to(os.path.realpath(own.plan.control_scratch)):
+            return
+        arguments = dask_security(own.folder).get_connection_args("client")
+        async with rpc(own.plan.scheduler, connection_args=arguments) as scheduler:
+            plugin = pickle.dumps(_ChangeDirectory(directory))
+            await scheduler.register_worker_plugin(plugin=plugin, name="oarnight-directory", idempotent=False)
+        _shared_directory = directory
+    except OSError as error:
+        own.note(f"Some workers may not have followed the script to its working directory: {error}")
+
+
 _stock_wait_for_workers = Client.wait_for_workers
 
 
@@ -50,6 +96,9 @@ def security_for(info: dict[str, Any]) -> Security | None:
     if not own or info["address"] != own.plan.scheduler:
         return None
     own.ask("roster")  # It is answered once the nodes are at work.
+    # In a thread, since this one may have an event loop of its own.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(asyncio.run, share_directory(own)).result()
     # Dask's own method would wait until morning for a node that was not granted.
     Client.wait_for_workers = _wait_for_granted_workers
     return dask_security(own.folder)

@@ -1,17 +1,20 @@
-"""The checks that a node passes before it gets work."""
+"""The commands around a node's work: the checks that it passes first, and the user's epilogue."""
 
 import os
 import re
 import signal
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
+
+from dask_oarnight.request import Request
 
 _CHECK_TIMEOUT = 120
 
 
 class Unhealthy(Exception):
-    pass
+    """The node is not fit for work."""
 
 
 def check_scratch(scratch: Path, is_new: bool) -> None:
@@ -36,12 +39,33 @@ def working_gpus(wanted: int) -> list[str]:
 
 def run_health_check(command: str, directory: str, node: str) -> None:
     # On the shell's input, where other users of the node cannot read it.
-    _output("its health_check", ["/bin/sh"], f"{{ {command}\n}} </dev/null", directory, OARNIGHT_NODE=node)
+    _output(
+        "its health_check", ["/bin/sh"], f"{{ {command}\n}} </dev/null", directory, None, OARNIGHT_NODE=node
+    )
+
+
+def run_epilogue(request: Request, directory: str, node: str, timeout: int) -> list[str]:
+    """Returns what the user should know."""
+    script = "\n".join(["{ :", *request.job_script_epilogue, "} </dev/null"])
+    shell = request.shebang[2:].split()
+    try:
+        output = _output("job_script_epilogue", shell, script, directory, timeout, OARNIGHT_NODE=node)
+    except Unhealthy as error:
+        return [f"On {node}, {error}"]
+    with suppress(OSError):
+        print(output, flush=True)
+    return []
 
 
 def _output(
-    what: str, command: list[str], given: str = "", directory: str | None = None, **variables: str
+    what: str,
+    command: list[str],
+    given: str = "",
+    directory: str | None = None,
+    timeout: float | None = None,
+    **variables: str,
 ) -> str:
+    timeout = timeout or _CHECK_TIMEOUT
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         try:
             check = subprocess.Popen(
@@ -53,12 +77,12 @@ def _output(
                 env=os.environ | variables,
                 start_new_session=True,
             )
-            check.communicate(given.encode(), _CHECK_TIMEOUT)
+            check.communicate(given.encode(), timeout)
         except OSError as error:
             raise Unhealthy(f"{what} cannot run: {error.strerror}") from None
         except subprocess.TimeoutExpired:
             os.killpg(check.pid, signal.SIGKILL)
-            raise Unhealthy(f"{what} gave no answer in {_CHECK_TIMEOUT} s") from None
+            raise Unhealthy(f"{what} gave no answer in {timeout} s") from None
         log.seek(0)
         output = log.read().strip()
     if check.returncode:

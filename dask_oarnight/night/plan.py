@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from dask_oarnight import variables
 from dask_oarnight.backends.base import Allocation
 from dask_oarnight.errors import OARNightError
 from dask_oarnight.request import Request
@@ -90,7 +91,16 @@ def interface_address(interface: str) -> str:
 
 def scratch_path(request: Request, run_id: str) -> str:
     """A new name on this node's disk. Whoever creates it must fail if it exists."""
-    base = os.path.expanduser(
-        os.path.expandvars(request.local_directory or os.environ.get("TMPDIR") or "/tmp")
-    )
+    base, unset = variables.expand(request.local_directory or "")
+    if unset or not base:
+        base = os.environ.get("TMPDIR") or "/tmp"
+    # The night's processes start in the run's folder, not in the user's.
+    base = os.path.join(os.environ.get("OARNIGHT_DIRECTORY", ""), os.path.expanduser(base))
     return os.path.join(os.path.abspath(base), f"oarnight-{run_id}-{os.urandom(6).hex()}")
+
+
+def scratch_notes(request: Request) -> list[str]:
+    return [
+        f"local_directory names {variable}, which is not set on a node: scratch is in its temporary folder."
+        for variable in variables.expand(request.local_directory or "")[1]
+    ]

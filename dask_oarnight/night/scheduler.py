@@ -10,7 +10,7 @@ from typing import Any
 from distributed import Scheduler, SchedulerPlugin
 from distributed.core import Status
 
-from dask_oarnight.night import dashboard, process
+from dask_oarnight.night import dashboard, node_names, process
 from dask_oarnight.night.link import Link
 from dask_oarnight.night.plan import LOOPBACK, Plan
 from dask_oarnight.night.recorder import Recorder
@@ -44,6 +44,9 @@ async def _serve(folder: RunFolder, attempt: int, plan: Plan) -> None:
         dashboard_address=f"{LOOPBACK}:{port}",
         **options,
     )
+    # A script may work alone for hours between two computations.
+    scheduler.idle_timeout = None
+    takes_node_names = node_names.install(scheduler)
     token = (folder.path / "dashboard-token").read_text()
     guarded = dashboard.guard(scheduler, token, given.get("http_prefix") or "/", given.get("dashboard", True))
     # The job ends with the script, not with one of its client.shutdown() calls.
@@ -62,6 +65,8 @@ async def _serve(folder: RunFolder, attempt: int, plan: Plan) -> None:
     link.send("scheduler", dashboard={"port": scheduler.http_server.port, "path": guarded} if guarded else {})
     if not rerouter.install():
         link.send("note", text="With this version of Dask, a failed task cannot be tried on another node.")
+    if not takes_node_names:
+        link.send("note", text="With this version of Dask, workers=[...] cannot take the name of a node.")
     liaison.spawn(recorder.record())
     liaison.spawn(_exit_when_closed(scheduler))
     async for message in link:
@@ -76,7 +81,7 @@ async def _serve(folder: RunFolder, attempt: int, plan: Plan) -> None:
 
 
 async def _exit_when_closed(scheduler: Scheduler) -> None:
-    """Its idle-timeout, say. The supervisor learns of it from the exit."""
+    """A plugin may close it. The supervisor learns of it from the exit."""
     await scheduler.finished()
     os._exit(1)
 

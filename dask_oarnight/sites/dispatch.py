@@ -175,7 +175,7 @@ class Tender:
             "is_running": self._is_running,
             "campaign": asdict(self._campaign) if self._campaign else None,
             "given": sorted(first.given),
-            "inherited": first.inherited,
+            "inherited": [f"{first.stock_section}.{name}" for name in first.inherited],
             "asked": self._asked,
             "dask": config.distributed_settings(),
         }

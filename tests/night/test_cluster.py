@@ -2,7 +2,9 @@
 
 import json
 import socket
+from pathlib import Path
 
+import pytest
 from support.site import until
 
 from dask_oarnight.runs import tls
@@ -26,6 +28,12 @@ def test_scaling_adapting_and_attaching_again(local):
         seen = {}
         with OARNightCluster(walltime="3h") as cluster, Client(cluster) as client:
             seen["at first"] = len(client.nthreads())
+            while len(cluster.scheduler.workers) < 4:
+                time.sleep(0.05)
+            seen["jobs"] = list(cluster.workers)
+            seen["names"] = {worker.name for worker in cluster.scheduler.workers.values()} == cluster.plan
+            seen["lacks"] = [name for name in dir(cluster) if name[0] != "_" and not hasattr(cluster, name)]
+            seen["pinned"] = client.submit(gate.node, workers=["local-2"]).result()
             futures = client.map(work, range(40))
             wait(futures)
             cluster.scale(jobs=1)
@@ -57,6 +65,10 @@ def test_scaling_adapting_and_attaching_again(local):
     status = local.finish(run)
     assert local.printed(run) == {
         "at first": 4,
+        "jobs": ["local-1", "local-2"],
+        "names": True,
+        "lacks": [],
+        "pinned": "local-2",
         "kept": 780,
         "logs": 5,
         "adapted": 5,
@@ -92,6 +104,64 @@ def test_dask_settings_of_the_afternoon_reach_scheduler_and_workers(local):
         '[[9, 420], 0.5, "tcp", "", true]'
         in local.run("sh", "-c", "ulimit -Sn 512; python script.py", code=4).stdout
     )
+
+
+@pytest.mark.parametrize("arguments", [[], ["--resources", "a=1"]], ids=["forked", "command line"])
+def test_what_a_site_and_a_dask_jobqueue_script_bring_along(local, tmp_path, arguments):
+    local.configure(
+        """
+        distributed:
+          scheduler: {idle-timeout: 10ms}
+          nanny: {preload: ["import os; open(os.environ['HOME'] + '/nanny', 'w')"]}
+          worker: {preload: slow, preload-argv: [--seconds, "1.5"]}
+        """
+    )
+    preload = """
+        import asyncio, click
+
+        @click.command()
+        @click.option("--seconds", type=float)
+        async def dask_setup(worker, seconds):
+            await asyncio.sleep(seconds)
+            worker.slept = seconds
+    """
+    local.write("slow.py", preload)
+    local.write("sub/here.txt", "found")
+    local.write("blocked")
+    disk = tmp_path / ("j" * 80)
+    script = f"""
+        import json, os, pathlib
+        from distributed import Client, get_worker
+        from dask_oarnight import OARNightCluster, current_run
+
+        def work():
+            scratch = current_run().scratch_directory
+            (scratch / "result.txt").write_text("result")
+            if {bool(arguments)}:
+                (scratch / "blocked").mkdir()
+                (scratch / "blocked/kept.txt").write_text("kept")
+            return [pathlib.Path("here.txt").read_text(), get_worker().slept, str(scratch)]
+
+        os.chdir("sub")
+        cluster = OARNightCluster(
+            backend="local", reservation="now", walltime="10m", cores=1, death_timeout=1, stage_out=".",
+            worker_extra_args={arguments}, local_directory="$NOWHERE",
+            job_script_prologue=["export TMPDIR={disk}", "mkdir -p $TMPDIR"],
+            job_script_epilogue=["ls result.txt > $OARNIGHT_SCRATCH/after.txt", "false"],
+        )
+        print(json.dumps(Client(cluster).submit(work).result()))
+    """
+    local.write("script.py", script)
+    assert "idle-timeout does not apply" in local.run("python", "script.py").stdout
+    run = local.runs()[0].id
+    warnings = " ".join(local.finish(run)["warnings"])
+    found, slept, scratch = local.printed(run)
+    assert (found, slept, Path(scratch).parent) == ("found", 1.5, disk)
+    assert (local.lines("result.txt"), local.lines("after.txt")) == (["result"], ["result.txt"])
+    assert (tmp_path / "home/nanny").exists()
+    for words in ("$NOWHERE", "longer than death_timeout", "job_script_epilogue exited with status 1"):
+        assert words in warnings
+    assert (scratch in warnings) == bool(arguments)
 
 
 def test_workers_that_cannot_start_fail_the_run_at_once(local):

@@ -20,7 +20,7 @@ PINNED_OPTIONS = """
     retry_elsewhere health_check stage_in stage_out notify site state_directory n_workers resource_spec
     memory_per_core_property_name job_name job_extra_directives job_directives_skip job_script_prologue shebang python
     interface protocol nanny death_timeout local_directory log_directory shared_temp_directory worker_command
-    worker_extra_args scheduler_options job_cpu job_mem job_script_epilogue
+    worker_extra_args scheduler_options job_cpu job_mem job_script_epilogue account
 """
 PINNED_FLAGS = {
     "submit": "--json --state-directory --verbose",

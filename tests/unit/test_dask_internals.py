@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import distributed.utils
 import pytest
-from distributed import Scheduler
+from distributed import Client, Nanny, Scheduler, Worker
 
-from dask_oarnight.night import crew, dashboard
+from dask_oarnight.night import crew, dashboard, node_names
 from dask_oarnight.night.reroute import Rerouter
 
 
@@ -41,3 +41,28 @@ def test_the_flag_that_spares_the_agent_a_second_preload(monkeypatch):
     monkeypatch.setattr(crew.dask.config, "set", lambda settings: None)
     with pytest.warns(UserWarning, match="more slowly"):
         crew.use_running_forkserver()
+
+
+def test_a_nodes_name_stands_for_its_workers():
+    async def main():
+        quiet = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+        async with Scheduler(host="127.0.0.1", **quiet) as scheduler:
+            assert node_names.install(scheduler)
+            async with (
+                Worker(scheduler.address, name="a-1.site-0", **quiet),
+                Client(scheduler.address, asynchronous=True) as client,
+            ):
+                names = ["a-2.site", "a-2"]
+                early = [client.submit(abs, -1, workers=[name], pure=False) for name in names]
+                async with Worker(scheduler.address, name="a-2.site-0", **quiet) as wanted:
+                    await client.gather(early)
+                    data = await client.scatter([7], workers=["a-2.site"])
+                    assert set(wanted.data) == {future.key for future in [*early, *data]}
+                    assert list(await client.run(int, workers=["a-2"])) == [wanted.address]
+
+    asyncio.run(main())
+    assert not node_names.install(SimpleNamespace())
+
+
+def test_a_nanny_passes_worker_kwargs_on_to_its_worker():
+    assert "worker_kwargs" in Nanny.instantiate.__code__.co_names

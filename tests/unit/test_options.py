@@ -1,6 +1,9 @@
 """Keywords, YAML and environment variables make one request."""
 
 import json
+import os
+import subprocess
+import sys
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -10,8 +13,10 @@ import yaml
 
 import dask_oarnight
 from dask_oarnight import config
-from dask_oarnight.errors import BadInput
+from dask_oarnight.booking.submit import Application
+from dask_oarnight.errors import BadInput, OARNightError
 from dask_oarnight.request import OPTIONS, Nodes, Request
+from dask_oarnight.runs.program import Program
 
 
 @pytest.fixture
@@ -130,6 +135,10 @@ def test_besteffort_starts_now_unless_told_otherwise():
         ({"memory": 16}, "16GB"),
         ({"scheduler_options": {"plugins": [object()]}}, "plain values"),
         ({"stage_out": "../x"}, "under the scratch"),
+        ({"stage_out": "$OARNIGHT_SCRATCH/out"}, "under the scratch"),
+        ({"stage_out": "{a,b}" * 30}, "too many choices"),
+        ({"local_directory": "$(mktemp -d)"}, "needs a shell"),
+        ({"nodes": "9" * 400}, r"'9{20}\.\.\.' is too large"),
         ({"shebang": "#!/bin/tcsh"}, "sh family"),
         ({"backend": "slrum"}, "Did you mean 'slurm'"),
     ],
@@ -143,3 +152,124 @@ def test_a_bad_notification_is_not_repeated():
     with pytest.raises(BadInput) as refusal:
         config.resolve({"notify": "slack:/s3cret"})
     assert "s3cret" not in str(refusal.value)
+
+
+SECTIONS = """
+jobqueue:
+  oar: {queue: of-oar, interface: ib0}
+  slurm: {queue: "a,b", account: lab, job-cpu: 4, job-mem: 0, local-directory: '', walltime: "01:00:00"}
+  pbs: {queue: of-pbs, job-extra-directives: [-V], job-extra: [-old]}
+  mine: {account: other, job-mem: 8G}
+"""
+
+
+def preview(resolved):
+    return Application(resolved, Program.for_preview(), is_running=True).preview().job_script()
+
+
+def test_each_batch_system_reads_its_own_section(configured, tmp_path, monkeypatch):
+    slurm = configured(SECTIONS, backend="slurm", dry_run=True)
+    assert slurm.request == Request(
+        backend="slurm",
+        dry_run=True,
+        state_directory=slurm.request.state_directory,
+        queue="a,b",
+        account="lab",
+        project="lab",
+        job_cpu=4,
+        job_mem="0",
+    )
+    for words in (
+        "--account=lab",
+        "from jobqueue.slurm: queue, account, job_cpu, job_mem.",
+        "walltime is one",
+    ):
+        assert words in preview(slurm)
+    named = config.resolve({"backend": "slurm"}, "mine").on_system("slurm").request
+    assert (named.project, named.job_mem, named.queue) == ("other", "8G", None)
+
+    (tmp_path / "qsub").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("PBS_ACCOUNT", "from-env")
+    guessed = config.resolve({})
+    pbs, oar = guessed.request, guessed.on_system("oar").request
+    assert (pbs.queue, pbs.job_extra_directives, pbs.project) == ("of-pbs", ("-V",), "from-env")
+    assert (oar.queue, oar.job_extra_directives, oar.project) == ("of-oar", (), None)
+
+
+def test_a_site_fills_the_gaps_of_a_request_from_its_own_section(configured):
+    configured(SECTIONS)
+    sent = config.Resolved(Request(queue="mine", cores=2), frozenset({"queue", "cores"}), ("oar.cores",))
+    there = sent.on_system("slurm")
+    assert (there.request.queue, there.request.cores, there.request.project) == ("mine", 2, "lab")
+    assert there.notes[:2] == (
+        "Taken from the machine that sent the run: jobqueue.oar.cores.",
+        "Taken from jobqueue.slurm: account, job_cpu, job_mem.",
+    )
+
+
+def test_jobqueue_oar_serves_a_system_that_has_no_section(configured):
+    assert configured("jobqueue: {oar: {cores: 3}}", backend="slurm").request.cores == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*has been renamed")
+def test_new_names_win_over_old_ones():
+    resolved = config.resolve(
+        {"project": "old", "account": "new", "env_extra": ["a"], "job_script_prologue": []}
+    )
+    assert (resolved.request.project, resolved.request.job_script_prologue) == ("new", ("a",))
+    assert resolved.notes == ("The account new is charged, not the project old.",)
+    assert config.resolve({"job_script_prologue": ["b"], "env_extra": ["a"]}).request.job_script_prologue == (
+        "b",
+    )
+
+
+def test_log_directory_is_expanded_by_day(configured, tmp_path, monkeypatch):
+    monkeypatch.setenv("PLACE", str(tmp_path))
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/work.py").touch()
+    options = {"backend": "local", "reservation": "+9h", "state_directory": tmp_path / "state"}
+    program = Program.of_script(tmp_path / "code/work.py")
+    monkeypatch.setattr("dask_oarnight.booking.submit.Booker.book_now", lambda booker: None)
+    run = Application(configured(log_directory="${PLACE}/logs", **options), program).book().folder
+    assert os.readlink(tmp_path / f"logs/oarnight-{run.id}") == str(run.path / "attempts")
+    with pytest.raises(BadInput, match=r"\$NO_PLACE is not set"):
+        Application(configured(log_directory="/$NO_PLACE/logs", **options), program)
+
+
+HUGE = "9" * 400
+ABSURD = [10**400, 10**5000, 1e300, float("inf"), float("nan"), -(10**400), HUGE, "9" * 5000, "1e999"]
+ABSURD += [form.format(HUGE) for form in ("1..{}", "a:{}", "+{}h", "{}GB", "{}:00", "{}-01-01", "friday {}")]
+ABSURD += ["9999-12-31", "0001-01-01", {"a": 10**400}]
+NUMBERS = "reservation nodes walltime cores memory processes gpus subnets max_attempts stop_margin"
+NUMBERS += " retry_elsewhere n_workers job_cpu death_timeout"
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_an_absurd_number_is_text_or_gets_a_short_refusal(name):
+    for number, value in enumerate(ABSURD):
+        try:
+            resolved = config.resolve({"dry_run": True, "backend": "oar", name: value})
+            if name in NUMBERS.split():
+                preview(resolved)
+        except OARNightError as error:
+            refusal = str(error)
+        else:
+            refusal = ""
+        assert len(refusal) < 600, number
+        assert refusal or name not in NUMBERS.split() or name == "reservation", number
+
+
+@pytest.mark.parametrize("form", ["[{0}, {0}, {0}]", "{{a: {0}, b: {0}, c: {0}}}", "{{<<: [{0}, {0}, {0}]}}"])
+def test_an_alias_bomb_is_refused_before_dask_reads_it(tmp_path, form):
+    levels = [f"v{n}: &v{n} " + form.format(f"*v{n - 1}") for n in range(1, 30)]
+    (tmp_path / "bomb.yaml").write_text("\n".join(["v0: &v0 {x: 1}", *levels]))
+    command = [sys.executable, "-m", "dask_oarnight", "plan"]
+    environment = os.environ | {"DASK_CONFIG": str(tmp_path)}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert "bomb.yaml: its aliases" in result.stderr
+
+
+def test_plain_aliases_still_work(configured):
+    assert configured("usual: &usual {cores: 3}\njobqueue: {oarnight: *usual}").request.cores == 3

@@ -18,6 +18,8 @@ from dask_oarnight.runs.program import Program
         ({"scheduler_options": {"protocol": "tcp"}}, "sets 'protocol' itself"),
         ({"scheduler_options": {"idle_timout": 5}}, "Did you mean 'idle_timeout'"),
         ({"worker_extra_args": "--nworkers=2"}, "Use processes"),
+        ({"worker_extra_args": "--resources n=$(nproc)"}, "Export its value"),
+        ({"scheduler_options": {"port": 10**400}}, "0 to 65535"),
         ({"stage_in": ["/usr/bin/env", "/bin/env"]}, "would collide"),
         ({"python": "no-such-python"}, "not on PATH"),
         ({"python": "/no/such/python"}, "No such file"),
