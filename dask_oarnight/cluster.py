@@ -22,6 +22,7 @@ from distributed.deploy.spec import ProcessInterface, SpecCluster
 from distributed.utils import Logs, NoOpAwaitable
 
 from dask_oarnight import text
+from dask_oarnight.booking.booker import job_name
 from dask_oarnight.booking.run import Run
 from dask_oarnight.booking.submit import Application, Preview
 from dask_oarnight.errors import BadInput, OARNightError, Refused, without_inner_frames
@@ -160,7 +161,9 @@ class OARNightCluster(JobQueueCluster):
         if not request.dry_run:
             sys.exit(_book(dispatch.apply(resolved, Program.running(), is_running=True))[1])
         program = Program.for_preview()
-        self._preview = dispatch.apply(resolved, program, is_running=True).preview()
+        application = dispatch.apply(resolved, program, is_running=True)
+        self._preview = application.preview()
+        self._job_name = job_name(request.job_name or request.name or program.stem, application.run_id, 1)
         # All of a cluster's attributes, with no thread, socket or worker behind them.
         Cluster.__init__(self, name=request.name or program.stem)
         self.status, self._is_asynchronous = Status.closed, asynchronous
@@ -211,7 +214,7 @@ class OARNightCluster(JobQueueCluster):
     @property
     def job_name(self) -> str:
         if self._preview:
-            return self._preview.job_name
+            return self._job_name
         return str(self._session.folder.history().attempt(self._session.attempt).job.get("job_name"))
 
     @property

@@ -1,5 +1,6 @@
 """Dask's own settings, and the arguments passed on to it: what a run cannot honour is said by day."""
 
+import re
 from collections.abc import Mapping
 
 from dask_oarnight.errors import BadInput
@@ -10,7 +11,7 @@ _SCHEDULER_OPTIONS = {
     "contact_address": "distributed.scheduler.contact-address",
 }
 # Sites set these for everyone, so they are no reason to refuse a booking.
-SET_ASIDE = {
+_SET_ASIDE = {
     "distributed.scheduler.idle-timeout": "the scheduler lives as long as the script",
     "distributed.scheduler.contact-address": "the scheduler runs on a booked node, and gives its own address",
     "distributed.worker.http.routes": "workers serve no HTTP, which TLS would not cover",
@@ -25,8 +26,11 @@ def check(request: Request, settings: Mapping[str, object]) -> list[str]:
         raise BadInput("distributed.comm.require-encryption is set. Unset it, or leave security=False out.")
     if request.security is not True:
         chosen.discard("distributed.comm.tls.ca-file")
-    notes = [f"{key} does not apply: {why}." for key, why in SET_ASIDE.items() if key in chosen]
+    notes = [f"{key} does not apply: {why}." for key, why in _SET_ASIDE.items() if key in chosen]
+    replaces_preloads = re.search(r"--preload([\s=]|$)", " ".join(request.worker_extra_args))
+    if replaces_preloads and "distributed.worker.preload" in chosen:
+        notes.append("--preload in worker_extra_args replaces distributed.worker.preload, as in stock Dask.")
     for option, key in _SCHEDULER_OPTIONS.items():
         if (request.scheduler_options or {}).get(option):
-            notes.append(f"scheduler_options: {option} does not apply: {SET_ASIDE[key]}.")
+            notes.append(f"scheduler_options: {option} does not apply: {_SET_ASIDE[key]}.")
     return notes

@@ -31,8 +31,6 @@ class Preview:
     job_header: str
     script: str
     summary: str
-    # A site with an earlier release does not send it.
-    job_name: str = ""
 
     def job_script(self) -> str:
         return self.script
@@ -108,6 +106,10 @@ class Application:
         self._path = scout.state_directory / "runs" / (run_id or creation.new_id())
         self._log_link = _log_link(request, self._path.name)
 
+    @property
+    def run_id(self) -> str:
+        return self._path.name
+
     def preview(self) -> Preview:
         scout, request = self.scout, self.scout.request
         window = scout.find(self._when)
@@ -130,7 +132,7 @@ class Application:
             f"{text.count(window.nodes, 'node')} from {text.moment(window.start, scout.zone)} to "
             f"{text.moment(window.end, scout.zone)} on {scout.backend.title} ({window.booking})"
         )
-        return Preview(scout.describe(window), header, script, summary, job.name)
+        return Preview(scout.describe(window), header, script, summary)
 
     def book(self, may_queue: bool = True) -> RunState:
         scout = self.scout

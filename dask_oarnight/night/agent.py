@@ -92,6 +92,12 @@ def _start_forkserver(folder: RunFolder, plan: Plan) -> bool:
     return True
 
 
+def _forget_signals() -> None:
+    """A worker that is forked from the agent would otherwise pass its own SIGTERM on to it."""
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
 class _NotStaged(Exception):
     """The inputs could not be copied, which need not be the node's fault."""
 
@@ -125,6 +131,7 @@ class _Agent:
         if request.stage_out or request.job_script_epilogue:
             # Slurm and PBS end a job with this signal to each of its processes, and kill them later.
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, orders.cancel)
+            os.register_at_fork(after_in_child=_forget_signals)
         await asyncio.wait([orders])
         # Also reached when the supervisor has died: files still go home.
         preparation.cancel()

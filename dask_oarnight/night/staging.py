@@ -100,15 +100,23 @@ class Staging:
         self._inputs: dict[Path, tuple[int, ...]] = {}
         self._delivered: dict[Path, tuple[int, ...]] = {}
         self._matched: set[str] = set()
+        # The input that another thread is still copying.
+        self._arriving: Path | None = None
 
     def bring_in(self, paths: Iterable[str]) -> None:
         for source in map(Path, paths):
             target = self._scratch / source.name
-            if source.is_dir():
-                shutil.copytree(source, target, dirs_exist_ok=True)
-            else:
-                shutil.copy2(source, target)
-            self._inputs |= {path: _version(path) for path in (target, *target.rglob("*"))}
+            self._arriving = target
+            try:
+                if source.is_dir():
+                    shutil.copytree(source, target, dirs_exist_ok=True)
+                else:
+                    shutil.copy2(source, target)
+            finally:
+                # Half a copy is no result either.
+                copied = [path for path in (target, *target.rglob("*")) if path.exists()]
+                self._inputs |= {path: _version(path) for path in copied}
+                self._arriving = None
 
     def unmatched(self, patterns: Iterable[str]) -> list[str]:
         return [pattern for pattern in patterns if pattern not in self._matched]
@@ -118,6 +126,8 @@ class Staging:
         delivery = Delivery()
         for pattern in patterns:
             for source in self._find(self._scratch, _compile(pattern), pattern, delivery):
+                if self._arriving in (source, *source.parents):
+                    continue
                 relative = source.relative_to(self._scratch)
                 try:
                     version = _version(source)

@@ -131,7 +131,7 @@ class Tender:
         self.notes: list[str] = []
         self._program, self._is_running, self._campaign = program, is_running, campaign
         self._resolved = {site: resolved.at_site(site) for site in sites}
-        self._id, self._asked, self._receipt = creation.new_id(), int(time.time()), ""
+        self.run_id, self._asked, self._receipt = creation.new_id(), int(time.time()), ""
         self._state = Path(self.request.state_directory or "")
         preflight.parse_script(program.script)
 
@@ -145,7 +145,9 @@ class Tender:
         return [outlook["site"] for outlook in found]
 
     def _here(self, site: str) -> Application:
-        return Application(self._resolved[site], self._program, self._is_running, self._campaign)
+        # A real booking needs an id of its own: this one names the draft for the other sites.
+        run_id = self.run_id if self.request.dry_run else None
+        return Application(self._resolved[site], self._program, self._is_running, self._campaign, run_id)
 
     def _order(self, draft: Path) -> dict[str, Any]:
         """Pack the code and the declared data, and describe the rest."""
@@ -191,11 +193,11 @@ class Tender:
             return self._here(site).preview()
         with tempfile.TemporaryDirectory() as draft:
             self._order(Path(draft))
-            return Preview(**offer(frontend, Path(draft), self._id, may_queue=True)["preview"])
+            return Preview(**offer(frontend, Path(draft), self.run_id, may_queue=True)["preview"])
 
     def book(self) -> RunState:
         ranked = self._ranked()
-        draft = self._state / "runs" / f".{self._id}"
+        draft = self._state / "runs" / f".{self.run_id}"
         self._state.mkdir(mode=0o700, parents=True, exist_ok=True)
         draft.mkdir(mode=0o700, parents=True)
         try:
@@ -216,7 +218,7 @@ class Tender:
                 except BackendDown as error:
                     # Its answer may be all that was lost, so no other site is asked.
                     raise BackendDown(
-                        f"{error} If it broke off midway, 'oarnight status' there shows run {self._id}."
+                        f"{error} If it broke off midway, 'oarnight status' there shows run {self.run_id}."
                     ) from None
         if len(self._resolved) == 1:
             raise refusals[ranked[0]]
@@ -228,10 +230,10 @@ class Tender:
             state = application.book(may_queue)
             self._receipt = application.receipt(state)
             return state
-        answer = offer(frontend, draft, self._id, may_queue)
+        answer = offer(frontend, draft, self.run_id, may_queue)
         self._receipt = answer["receipt"]
         settle_mirror(draft, frontend, answer)
-        folder = RunFolder(draft.rename(draft.with_name(self._id)))
+        folder = RunFolder(draft.rename(draft.with_name(self.run_id)))
         return RunState(folder, folder.history())
 
     def receipt(self, state: RunState) -> str:

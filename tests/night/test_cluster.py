@@ -164,6 +164,29 @@ def test_what_a_site_and_a_dask_jobqueue_script_bring_along(local, tmp_path, arg
     assert (scratch in warnings) == bool(arguments)
 
 
+def test_a_bare_client_a_slow_import_and_a_node_that_is_told_to_end(local):
+    local.configure("distributed: {worker: {preload: [slow], multiprocessing-method: spawn}}")
+    local.write("slow.py", "import time\ntime.sleep(1.5)")
+    local.write("sub/here.txt", "found")
+    script = """
+        import os, pathlib, signal
+        from distributed import Client
+        from dask_oarnight import current_run
+        import gate
+
+        def work():
+            (current_run().scratch_directory / "copy.txt").write_text(pathlib.Path("here.txt").read_text())
+            return os.getppid()
+
+        os.chdir("sub")
+        os.kill(Client().submit(work, workers=["local-2"]).result(), signal.SIGTERM)
+        gate.wait_for("../copy.txt")
+    """
+    flags = ["--nodes", 2, "--cores", 1, "--death-timeout", 1, "--stage-out", "*.txt"]
+    local.finish(local.submit(script, *flags))
+    assert local.lines("copy.txt") == ["found"]
+
+
 def test_workers_that_cannot_start_fail_the_run_at_once(local):
     run = local.submit(
         "from distributed import Client\nClient()", "--cores", 1, "--worker-extra-args", "--preload nowhere"

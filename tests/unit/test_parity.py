@@ -101,6 +101,8 @@ def test_settings_that_are_objects_or_contradict_the_request():
         application = Application(config.resolve({"dry_run": True}), Program.for_preview())
     assert application.dask_settings["distributed.worker.preload"] == ["/a.py"]
     assert application.request.local_directory == "/disk"
+    (note,) = dask_settings.check(Request(worker_extra_args=("--preload=b",)), application.dask_settings)
+    assert "replaces distributed.worker.preload" in note
     with pytest.raises(BadInput, match="require-encryption"):
         dask_settings.check(Request(security=False), {"distributed.comm.require-encryption": True})
 

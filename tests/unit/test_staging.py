@@ -122,3 +122,18 @@ def test_links_empty_folders_and_pipes(scratch, home, tmp_path):
     }
     Staging(moved, "gros-1").bring_home(["new/corpus"], tmp_path / "other")
     assert contents(tmp_path / "other") == {"new/corpus/huge": "huge"}
+
+
+def test_half_an_input_does_not_come_home(tmp_path, home, monkeypatch):
+    def fill_the_disk(source, target):
+        target.write_text("half")
+        staging.bring_home(["."], home)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (tmp_path / "scratch").mkdir()
+    staging = Staging(tmp_path / "scratch", "gros-1")
+    monkeypatch.setattr(shutil, "copy2", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        staging.bring_in([__file__])
+    staging.bring_home(["."], home)
+    assert contents(home) == {}
