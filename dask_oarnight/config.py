@@ -23,8 +23,13 @@ SECTION = "oarnight"
 _SITE_KEYS = ("ssh", "base_python")
 _THERE_ONLY = ("python", "state_directory")
 _BESTEFFORT_DIRECTIVE = re.compile(r"""(^|\s)(-[tq]\s*|--(type|queue)[\s=]+)["']?besteffort["']?(\s|$)""")
-# dask-jobqueue's sections, by the command that gives their batch system away.
-_STOCK_SECTIONS = {"oarsub": "oar", "sbatch": "slurm", "qsub": "pbs"}
+# dask-jobqueue's own facts: its section for each value of ``backend``, the command that each section's
+# class submits with, and the variable from which it takes an account.
+_STOCK_SECTIONS = {"oar": "oar", "grid5000": "oar", "slurm": "slurm", "pbs": "pbs"}
+_STOCK_COMMANDS = {"oarsub": "oar", "sbatch": "slurm", "qsub": "pbs"}
+_ACCOUNT_VARIABLES = {"pbs": "PBS_ACCOUNT"}
+# It serves any system for which the user has set nothing.
+_USUAL_SECTION = "oar"
 # These are checked, or made absolute, as they are frozen.
 _NOT_COMPARED = (
     "wait",
@@ -191,19 +196,16 @@ def resolve(keywords: Mapping[str, Any], config_name: str | None = None, site: s
 
 def _stock_section(backend: str) -> str:
     """The section of dask-jobqueue that goes with a value of ``backend``."""
-    if backend in ("auto", "local"):
-        # A guess that asks no server. Where several systems are installed, ``on_system`` corrects it.
-        installed = (
-            section
-            for directory in os.get_exec_path()
-            for command, section in _STOCK_SECTIONS.items()
-            if shutil.which(command, path=directory)
-        )
-        backend = next(installed, "oar")
-    # jobqueue.oar serves any system for which the user has set nothing.
-    if backend in ("slurm", "pbs") and (_stock_settings(backend) or "walltime" in user_settings(backend)):
-        return backend
-    return "oar"
+    # Failing that, a guess that asks no server. Where several systems are installed, ``on_system`` corrects it.
+    installed = (
+        section
+        for directory in os.get_exec_path()
+        for command, section in _STOCK_COMMANDS.items()
+        if shutil.which(command, path=directory)
+    )
+    section = _STOCK_SECTIONS.get(backend) or next(installed, _USUAL_SECTION)
+    is_set = _stock_settings(section) or "walltime" in user_settings(section)
+    return section if is_set else _USUAL_SECTION
 
 
 def _inherit(resolved: Resolved, section: str) -> Resolved:
@@ -251,8 +253,9 @@ def _stock_processes(request: Request) -> int:
 
 def _stock_settings(section: str) -> dict[str, Any]:
     settings = {}
-    if section == "pbs" and os.environ.get("PBS_ACCOUNT"):
-        settings["account"] = parse_option("account", os.environ["PBS_ACCOUNT"], "$PBS_ACCOUNT")
+    variable = _ACCOUNT_VARIABLES.get(section)
+    if variable and os.environ.get(variable):
+        settings["account"] = parse_option("account", os.environ[variable], f"${variable}")
     # Old names first, so that the new ones win.
     for key, value in sorted(user_settings(section).items(), key=lambda item: item[0] not in _RENAMED):
         name = _RENAMED.get(key, key)
