@@ -20,11 +20,8 @@ boot() {
     rm -rf /var/lib/oar /run/pgdata /run/postgresql /run/login*
     cp -a /var/lib/oar.stock /var/lib/oar
     find /tmp /var/tmp /dev/shm -mindepth 1 -delete
-    # An unprivileged container cannot make cpusets, by which OAR tells a job's processes from others.
-    # shellcheck disable=SC2016
-    configure /etc CPUSET_PATH 'OARSH_BYPASS_WHOLE_SECURITY="1"' \
-        'OARSH_OPENSSH_DEFAULT_OPTIONS="-oSetEnv=OAR_JOB_USER=$OARDO_USER"' \
-        'JOB_RESOURCE_MANAGER_FILE="/etc/oar/job-manager.pl"'
+    # An unprivileged container cannot make cpusets.
+    configure_without_cpusets /etc
     [ "$1" = database ] || open_host "$1"
 }
 

@@ -32,7 +32,10 @@ write_etc() {
     for host in frontend $NODES; do echo "$NET.$((i++)) $host.$DOMAIN $host"; done >>"$etc/hosts"
     sed -i "s/ frontend$/& database.$DOMAIN/" "$etc/hosts"
     printf 'passwd: files\ngroup: files\nshadow: files\nhosts: files\n' >"$etc/nsswitch.conf"
-    cp -p /etc/oar/{oar.conf,sshd_config,job_resource_manager_cgroups.pl} "$etc/oar/"
+    cp -p /etc/oar/{oar.conf,sshd_config} "$etc/oar/"
+    # OAR 2.6 confines jobs with systemd, which these hosts do not run.
+    [ -e /etc/oar/job_resource_manager_cgroups.pl ] || { configure_without_cpusets "$etc"; return; }
+    cp -p /etc/oar/job_resource_manager_cgroups.pl "$etc/oar/"
     configure "$etc"
     # Use two controllers only, keep the purge of /tmp out of shared folders, never trim the disk.
     # shellcheck disable=SC2016

@@ -8,7 +8,8 @@ import shlex
 import signal
 import subprocess
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -23,6 +24,11 @@ logger = logging.getLogger("dask_oarnight")
 
 # What the supervisor makes of a signal: the end is near, or the user cancels.
 WARNING_SIGNAL, CANCEL_SIGNAL = signal.SIGUSR2, signal.SIGUSR1
+# How long a batch command may take. A submission may wait for the scheduler, and gets five times that.
+COMMAND_TIMEOUT: float = 60
+SUBMISSION_PATIENCE = 5
+
+Phase = Literal["waiting", "running", "ended", "unknown"]
 
 
 class Busy(NoRoom):
@@ -35,6 +41,18 @@ class Busy(NoRoom):
 
 class Silent(BackendDown):
     """A batch command hung. Its siblings would too."""
+
+
+class Unreadable(BackendDown):
+    """A batch command printed what we cannot read. The message quotes it."""
+
+    def __init__(self, command: str, output: str) -> None:
+        quoted = f"printed {output.strip()[:300]!r}" if output.strip() else "printed nothing"
+        super().__init__(f"{command} {quoted}, which dask-oarnight cannot read.")
+
+
+class NotSent(BackendDown):
+    """A submission failed before the batch system heard of it, so there is no job to look for."""
 
 
 class OverLimit(Refused):
@@ -74,19 +92,41 @@ class Submission:
     # A command for the batch system to run when the job ends, with the job's id, its name and a tag.
     hook: Sequence[str] | None = None
     mail: str | None = None
+    # What the site has refused, by the back end's own names.
+    avoided: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """A plainer submission to try after a refusal, and what the user should know if it is accepted."""
+
+    submission: Submission
+    notes: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Job:
+    """What the batch system says of a job. It has "ended" only if the batch system says so."""
+
     id: str
     name: str | None
-    phase: Literal["waiting", "running", "ended"]
+    phase: Phase
     start: int | None = None
     end: int | None = None
     is_reservation: bool = False
     # For a job that has ended: what that means if its supervisor left no word.
     status: Status = Status.INTERRUPTED
     reason: str = ""
+
+    @classmethod
+    def unlisted(cls, job_id: str) -> "Job":
+        """An answer left the job out, which a failing server does too."""
+        return cls(job_id, None, "unknown")
+
+    @classmethod
+    def forgotten(cls, job_id: str, title: str) -> "Job":
+        """The batch system says that it has no such job."""
+        return cls(job_id, None, "ended", reason=f"{title} no longer knows job {job_id}.")
 
 
 @dataclass(frozen=True)
@@ -122,8 +162,6 @@ class Backend(ABC):
     hook_is_a_job = False
     # Whether sites let a job submit another, as a rule.
     nodes_submit = False
-    # Whether it still lists a job long after its end, so that silence about one is a fault and no answer.
-    remembers_jobs = False
     # The name under which the user's configuration knows this site.
     named_site: str | None = None
 
@@ -137,6 +175,30 @@ class Backend(ABC):
     def settle(self, request: Request) -> tuple[Request, list[str]]:
         """The request with the site's own defaults filled in, and what the user should know of them."""
         return request, []
+
+    def fallbacks(self, refused: Submission, refusal: Refused) -> Iterable[Fallback]:
+        """What to try instead, best first, where the site may have refused something that we added."""
+        return ()
+
+    def accepts_later(self, refused: Submission, refusal: Refused) -> bool:
+        """Whether the site refused only to hold the job until its window opens."""
+        return False
+
+    def has_foreign_nodes(self) -> bool:
+        """After ``settle``: whether the nodes are known to have another architecture than this host."""
+        return False
+
+    def moves_job(self, request: Request) -> bool | None:
+        """Whether the site is to move the job to a later night if it finds no room. None if the user has not said."""
+        return None
+
+    def visible_jobs(self) -> list[Job]:
+        """As many jobs as we may see, anyone's: a test of our reading of this site's answers."""
+        return self.own_jobs()
+
+    def is_node_fault(self, status: int, output: str) -> bool:
+        """Whether a command from ``on_node`` failed because of that node, and not because of us."""
+        return False
 
     def forget(self, job_id: str) -> None:  # noqa: B027
         """Drop whatever the back end itself keeps about a job that has ended."""
@@ -173,7 +235,11 @@ class Backend(ABC):
 
     @abstractmethod
     def query(self, job_ids: Collection[str]) -> dict[str, Job]:
-        """Those of the jobs that the batch system still knows."""
+        """An answer for each job. Raises ``BackendDown`` if a command fails, or cannot be read."""
+
+    @abstractmethod
+    def identity(self) -> str:
+        """Names the cluster alike on all its hosts, and unlike any other. Raises ``BackendDown``."""
 
     @abstractmethod
     def own_jobs(self) -> list[Job]:
@@ -199,12 +265,26 @@ class Backend(ABC):
         """Inside a job: what it was granted."""
 
     @abstractmethod
-    def on_node(self, node: str, command: Sequence[str]) -> list[str]:
+    def on_node(self, node: str, command: Sequence[str], request: Request) -> list[str]:
         """Inside a job: the command line that runs ``command`` on another of its nodes."""
+
+
+def hook_name(job_name: str) -> str:
+    """Where the hook is a job: its name."""
+    return f"after.{job_name}"
 
 
 def user_name() -> str:
     return pwd.getpwuid(os.getuid()).pw_name
+
+
+def booked_cores(request: Request) -> int | None:
+    return request.job_cpu or request.cores
+
+
+def refuse_job_mem(request: Request, title: str) -> None:
+    if request.job_mem:
+        raise Refused(f"{title} cannot honour job_mem, which is for Slurm. Use memory.")
 
 
 def clock_seconds(walltime: object) -> int:
@@ -231,13 +311,23 @@ def split_directives(directives: Iterable[str], prefix: str) -> list[tuple[str, 
     return options
 
 
+@contextmanager
+def reading(command: str, output: object) -> Iterator[None]:
+    """Around a parser: whatever surprises it becomes an error that quotes the answer."""
+    try:
+        yield
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        raise Unreadable(command, str(output)) from None
+
+
 def call(
     command: Sequence[str],
     environment: Mapping[str, str] | None = None,
-    timeout: float = 60,
+    patience: float = 1,
     given: str | None = None,
 ) -> subprocess.CompletedProcess[str]:
-    """Run a batch command. It may be setuid, so on a time-out it is abandoned rather than killed."""
+    """Run a batch command, for ``patience`` times the usual time-out at most."""
+    timeout = COMMAND_TIMEOUT * patience
     logger.debug("$ %s", shlex.join(command))
     try:
         process = subprocess.Popen(
@@ -251,8 +341,10 @@ def call(
         )
         output, errors = process.communicate(given, timeout)
     except OSError as error:
-        raise BackendDown(f"Cannot run {command[0]}: {error.strerror}. Is this the frontend?") from None
+        raise NotSent(f"Cannot run {command[0]}: {error.strerror}. Is this the frontend?") from None
     except subprocess.TimeoutExpired:
+        with suppress(PermissionError):  # OAR's commands are setuid, and can only be abandoned.
+            process.kill()
         raise Silent(f"{command[0]} gave no answer in {timeout:.0f} s. Try again later.") from None
     logger.debug("%s[exit %d]", (output + errors)[:20_000], process.returncode)
     return subprocess.CompletedProcess(command, process.returncode, output, errors)

@@ -1,5 +1,6 @@
 """A batch system for one machine: each job has a detached keeper that waits, launches and kills."""
 
+import json
 import os
 import signal
 import subprocess
@@ -21,7 +22,17 @@ from dask_oarnight.runs.history import Status
 
 _JOB_FILE = "OARNIGHT_LOCAL_JOB"
 _MOST_NODES = 64
-_CLUSTER_ONLY = ("cluster", "properties", "job_types", "subnets", "queue", "project", "resource_spec")
+_CLUSTER_ONLY = (
+    *("cluster", "properties", "job_types", "subnets", "queue", "project", "resource_spec"),
+    *("job_cpu", "job_mem", "job_extra_directives"),
+)
+# A job's file is padded to this size, so that it can be rewritten on a full disk.
+_JOB_FILE_SIZE = 4096
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def _padded(job: dict[str, Any]) -> str:
+    return json.dumps(job).ljust(_JOB_FILE_SIZE)
 
 
 class LocalBackend(Backend):
@@ -38,8 +49,11 @@ class LocalBackend(Backend):
     def version(self) -> str:
         return "built in"
 
+    def identity(self) -> str:
+        return "local"
+
     def check(self, request: Request) -> list[str]:
-        unused = [name for name in (*_CLUSTER_ONLY, "job_extra_directives") if getattr(request, name)]
+        unused = [name for name in _CLUSTER_ONLY if getattr(request, name)]
         unused += ["notify by mail"] if any(target.startswith("mail:") for target in request.notify) else []
         return [f"A local rehearsal has no use for {', '.join(unused)}."] if unused else []
 
@@ -67,7 +81,7 @@ class LocalBackend(Backend):
             "nodes": window.nodes,
             "cores": submission.request.cores,
         }
-        files.publish_json(path, job | {"command": submission.command, "hook": submission.hook})
+        files.publish(path, _padded(job | {"command": submission.command, "hook": submission.hook}))
         with open(submission.log, "ab", opener=files.private_opener) as log:
             command = [sys.executable, "-m", "dask_oarnight.backends.local", str(path)]
             started = subprocess.run(
@@ -78,14 +92,15 @@ class LocalBackend(Backend):
         return job_id
 
     def query(self, job_ids: Collection[str]) -> dict[str, Job]:
-        return {job_id: job for job_id in job_ids if (job := self._job(job_id))}
+        return {job_id: self._job(job_id) for job_id in job_ids}
 
-    def _job(self, job_id: str) -> Job | None:
+    def _job(self, job_id: str) -> Job:
         # In this order: a keeper writes its last word before it exits.
         alive = self._keeper(job_id) is not None
-        job = files.read_json(self._jobs / f"{job_id}.json")
+        path = self._jobs / f"{job_id}.json"
+        job = files.read_json(path)
         if not job:
-            return None
+            return Job.unlisted(job_id) if os.path.lexists(path) else Job.forgotten(job_id, "This machine")
         if (alive or job["host"] != files.HOST) and "status" not in job:
             phase = job.get("phase", "waiting")
             return Job(
@@ -139,7 +154,7 @@ class LocalBackend(Backend):
         nodes = [Node(f"local-{number + 1}", cores, memory) for number in range(job["nodes"])]
         return Allocation(path.stem, nodes, nodes[0].name, job["start"] + job["walltime"])
 
-    def on_node(self, node: str, command: Sequence[str]) -> list[str]:
+    def on_node(self, node: str, command: Sequence[str], request: Request) -> list[str]:
         return list(command)
 
 
@@ -156,7 +171,11 @@ class _Keeper:
 
     def update(self, **changes: Any) -> None:
         self._job |= changes
-        files.publish_json(self._path, self._job)
+        try:
+            files.publish(self._path, _padded(self._job))
+        except OSError:
+            with suppress(OSError), self._path.open("r+") as file:
+                file.write(_padded(self._job))
 
     def on_signal(self, number: int, _: object) -> None:
         if number == CANCEL_SIGNAL and self._process:
@@ -177,7 +196,8 @@ class _Keeper:
             while code is None and not self._deleted and time.time() < end + 5:
                 with suppress(subprocess.TimeoutExpired):
                     code = self._process.wait(0.25)
-        self._kill_session()
+                self._reap_orphans()
+        self._kill_descendants()
         status, reason = self._verdict(code)
         self.update(status=status, reason=reason, ended=int(time.time()))
         if job["hook"]:
@@ -197,14 +217,31 @@ class _Keeper:
             return Status.INTERRUPTED, f"The supervisor was killed by signal {-code}."
         return Status.FAILED, f"The job exited with status {code} and left no account."
 
+    def _reap_orphans(self) -> None:
+        """The supervisor's own status is left for ``wait``."""
+        with suppress(ChildProcessError, AttributeError):  # macOS has no waitid, and gives us no orphans.
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                if self._process and ended.si_pid == self._process.pid:
+                    return
+                os.waitpid(ended.si_pid, 0)
+
     @staticmethod
-    def _kill_session() -> None:
+    def _kill_descendants() -> None:
         import psutil
 
+        descendants = {child.pid for child in psutil.Process().children(recursive=True)}
         for pid in psutil.pids():
-            with suppress(OSError):
-                if pid != os.getpid() and os.getsid(pid) == os.getpid():
+            with suppress(OSError):  # It has ended, or is someone else's.
+                if pid != os.getpid() and (pid in descendants or os.getsid(pid) == os.getpid()):
                     os.kill(pid, signal.SIGKILL)
+
+
+def _adopt_orphans() -> None:
+    """Then a process that leaves the job's session is still our descendant."""
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def _detach(path: Path) -> None:
@@ -216,6 +253,7 @@ def _detach(path: Path) -> None:
         os.close(tell_ready)
         sys.exit(0 if os.read(ready, 1) else 1)
     os.setsid()
+    _adopt_orphans()
     keeper.update(pid=os.getpid())
     os.write(tell_ready, b"1")
     keeper.keep()

@@ -5,14 +5,13 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from dask_oarnight import text
-from dask_oarnight.backends.base import Backend, Submission
+from dask_oarnight.backends.base import Backend, Submission, booked_cores
 from dask_oarnight.errors import BackendDown, Refused
 from dask_oarnight.planning.slots import Host, Planning
 from dask_oarnight.request import Request
 
 Option = tuple[str, ...]
 
-SUBMISSION_TIMEOUT = 300
 HOOK_WALLTIME = 10 * 60
 
 
@@ -28,9 +27,9 @@ class Machine:
 
     def suits(self, request: Request) -> bool:
         return (
-            self.cores >= (request.cores or 1)
+            self.cores >= (booked_cores(request) or 1)
             and self.gpus >= (request.gpus or 0)
-            and (self.memory is None or self.memory >= (request.memory or 0))
+            and (self.memory is None or bool(request.job_mem) or self.memory >= (request.memory or 0))
         )
 
 
@@ -74,13 +73,19 @@ def suitable(machines: Sequence[Machine], request: Request) -> list[Machine]:
     """Slurm and PBS may accept a job that no node can run, and keep it for ever."""
     found = [machine for machine in machines if machine.suits(request)]
     if machines and not found:
-        asked = _size(request.cores or 1, request.gpus or 0, request.memory)
+        asked = _size(booked_cores(request) or 1, request.gpus or 0, request.memory)
         sizes = sorted({(m.cores, m.gpus, m.memory or 0) for m in machines}, reverse=True)
         raise Refused(
             f"No node in service has {asked}. They have {' or '.join(_size(*size) for size in sizes[:4])}. "
             "Lower cores, gpus or memory, or name another queue."
         )
     return found
+
+
+def cores_for_gpus(machines: Iterable[Machine], gpus: int) -> int:
+    """The cores that go with that many GPUs, on the node that has the fewest for each."""
+    shares = (machine.cores * gpus // machine.gpus for machine in machines if machine.gpus >= gpus)
+    return max(min(shares, default=gpus), 1)
 
 
 def _size(cores: int, gpus: int, memory: int | None) -> str:
@@ -105,10 +110,6 @@ def shortest_walltime(submission: Submission) -> int | None:
     """How far the batch system may shorten the job to fit it in. A walltime that the user gave stays."""
     window = submission.window
     return None if submission.request.walltime or not window.deadline else window.walltime // 2
-
-
-def hook_name(job_name: str) -> str:
-    return f"after.{job_name}"
 
 
 def hook_script(submission: Submission, job_id: str) -> str:

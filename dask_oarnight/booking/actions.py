@@ -3,19 +3,21 @@
 import shutil
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from dask_oarnight import text
-from dask_oarnight.backends.base import Backend
-from dask_oarnight.booking import mirror, preflight, routes
+from dask_oarnight.booking import mirror, preflight, routes, strays
 from dask_oarnight.booking.booker import Booker
+from dask_oarnight.booking.observer import Observer, is_job_of
 from dask_oarnight.booking.reconcile import RunState, backend_of, look
 from dask_oarnight.errors import BackendDown, BadInput, Refused
 from dask_oarnight.runs import snapshot
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.history import LIVE, Status
+from dask_oarnight.runs.history import LIVE, Attempt, Status
 
 # How long a cancelled job has to stop cleanly, and how long the batch system has to remove a job.
 _CLEAN_STOP, _REMOVAL = 90, 60
+_DELETIONS = 4
 
 
 def _eventually(condition: Callable[[], object], timeout: float) -> bool:
@@ -27,8 +29,8 @@ def _eventually(condition: Callable[[], object], timeout: float) -> bool:
     return True
 
 
-def _is_gone(backend: Backend, job_id: str) -> bool:
-    return all(job.phase == "ended" for job in backend.query([job_id]).values())
+def is_on_another_cluster(folder: RunFolder) -> bool:
+    return not folder.is_mirror and Observer(backend_of(folder)).is_foreign(folder.history())
 
 
 def cancel(folder: RunFolder) -> bool:
@@ -37,33 +39,80 @@ def cancel(folder: RunFolder) -> bool:
         stopped = mirror.frontend_of(folder).ask("cancel", run_id=folder.id)
         mirror.refresh([folder])
         return bool(stopped)
-    backend = backend_of(folder)
+    observer = Observer(backend_of(folder))
     with folder.claim():
         state = look(folder)
         attempt, was_live = state.history.current, state.status in LIVE
+        if was_live and not state.job:
+            observer.refuse_foreign(folder, state.history)
         if was_live:
-            state.record("cancelled")
-        sent = attempt.events.get("submitting")
-        job_ids = [attempt.job_id] if attempt.job_id and attempt.status in LIVE else []
-        if sent and not attempt.job_id:
-            job_ids = [job.id for job in backend.own_jobs() if job.name == sent["job_name"]]
-        if was_live and not attempt.job_id:
-            state.record("vanished", status=Status.CANCELLED, reason="Cancelled by the user.")
-    routes.drop_hooks(backend, state.history.attempts[-2:])
+            journal = folder.journal("day")
+            journal.record("cancelled", attempt.number)
+            if not attempt.job_id:
+                journal.record(
+                    "vanished", attempt.number, status=Status.CANCELLED, reason="Cancelled by the user."
+                )
+    routes.drop_hooks(observer.backend, state.history.attempts[-2:])
+    job_ids = [attempt.job["job_id"]] if attempt.job_id and attempt.status in LIVE else []
+    if attempt.submissions and not attempt.job_id:
+        job_ids = [job.id for job in observer.backend.own_jobs() if is_job_of(attempt, job)]
     for job_id in job_ids:
-        _remove(backend, job_id, gently=attempt.status is Status.RUNNING)
+        _Removal(observer, attempt, job_id, observer.is_own(state.history)).carry_out()
     look(folder)
+    with suppress(BackendDown), folder.claim():  # One that stays ends as soon as it starts.
+        strays.remove(folder, observer.backend)
     return was_live or bool(job_ids)
 
 
-def _remove(backend: Backend, job_id: str, gently: bool) -> None:
-    if gently and backend.ask_to_stop(job_id) and _eventually(lambda: _is_gone(backend, job_id), _CLEAN_STOP):
-        return
-    backend.cancel(job_id)
-    if not _eventually(lambda: _is_gone(backend, job_id), _REMOVAL):
+class _Removal:
+    """Ends one job, and never another that has its number."""
+
+    def __init__(self, observer: Observer, attempt: Attempt, job_id: str, is_own_cluster: bool) -> None:
+        self._backend, self._attempt, self._job_id = observer.backend, attempt, job_id
+        self._is_own_cluster = self._may_signal = is_own_cluster
+        self._doubt = ""
+
+    def carry_out(self) -> None:
+        if self._is_gone() or self._stop_cleanly():
+            return
+        for _ in range(_DELETIONS):
+            with suppress(BackendDown):  # What the batch system lists decides.
+                if self._may_signal:
+                    self._backend.cancel(self._job_id)
+            if _eventually(self._is_gone, _REMOVAL / _DELETIONS):
+                return
         raise BackendDown(
-            f"{backend.title} was told to delete job {job_id}, but still lists it. Check again later."
+            f"{self._backend.title} has not confirmed that job {self._job_id} is gone. If it is there, it ends by "
+            f"itself when it sees the cancellation. {self._doubt}".strip()
         )
+
+    def _stop_cleanly(self) -> bool:
+        if self._attempt.status is not Status.RUNNING:
+            return False
+        # The supervisor also finds the cancellation in the run's folder.
+        with suppress(BackendDown):
+            if self._may_signal:
+                self._backend.ask_to_stop(self._job_id)
+        return _eventually(self._is_gone, _CLEAN_STOP)
+
+    def _is_gone(self) -> bool:
+        self._may_signal = self._is_own_cluster
+        try:
+            job = self._backend.query([self._job_id])[self._job_id]
+        except BackendDown as error:
+            self._doubt = str(error)
+            return False
+        self._may_signal = is_job_of(self._attempt, job) or (self._is_own_cluster and not job.name)
+        return job.phase == "ended" or not self._may_signal
+
+
+def check_resumable(state: RunState, update_code: bool) -> None:
+    history, run_id = state.history, state.folder.id
+    waits_to_go_on = state.status is Status.QUEUED and history.previous and not history.current.unanswered
+    if state.status in LIVE and not waits_to_go_on:
+        raise Refused(f"Run {run_id} is {state.status}. Wait for it to end, or cancel it first.")
+    if state.status is Status.COMPLETED and not update_code:
+        raise Refused(f"Run {run_id} has completed. Submit its script again, or pass --update-code.")
 
 
 def resume(
@@ -77,11 +126,14 @@ def resume(
     with folder.claim():
         state, journal = look(folder), folder.journal("day")
         history = state.history
-        waiting = state.status is Status.QUEUED and history.previous and not history.current.unanswered
-        if state.status in LIVE and not waiting:
-            raise Refused(f"Run {folder.id} is {state.status}. Wait for it to end, or cancel it first.")
-        if state.status is Status.COMPLETED and not update_code:
-            raise Refused(f"Run {folder.id} has completed. Submit its script again, or pass --update-code.")
+        check_resumable(state, update_code)
+        waiting = state.status is Status.QUEUED
+        # The user has vouched for the results under the code that is still to run, and not under any newer.
+        keep_results |= (
+            waiting
+            and not update_code
+            and history.current.events.get("resumed", {}).get("keep_results", False)
+        )
         booker = Booker(folder, journal)
         if reservation:
             booker.scout.when(int(time.time()), reservation)

@@ -1,5 +1,6 @@
 """Books what waits: called by ``oarnight deploy``, and by each job as it starts and ends."""
 
+import socket
 import subprocess
 import sys
 import time
@@ -7,37 +8,54 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from dask_oarnight.booking import notify, routes
+from dask_oarnight.booking import notify, routes, strays
 from dask_oarnight.booking.booker import Booker
+from dask_oarnight.booking.observer import Observer
 from dask_oarnight.booking.reconcile import RunState, backend_of, is_in_backlog, look, survey
-from dask_oarnight.errors import DamagedRun, OARNightError
+from dask_oarnight.errors import BackendDown, DamagedRun, OARNightError
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder, newest_first, scan
+from dask_oarnight.runs.history import LIVE, History, Status
 
 # Marks an attempt whose hook has fired, so that its supervisor can count on it.
 HOOK_MARK = "hook-works"
+# After a passing failure, a job's booker tries again after each of these pauses. They fit in a hook's job.
+_PAUSES = (1, 3, 6, 15, 30, 60, 60, 60, 60, 60)
 
 
-def deploy(state_directory: Path, problems: list[str], restrict_to: str | None = None) -> list[RunState]:
-    """Try each waiting run, oldest first, and return their new states."""
+def deploy(
+    state_directory: Path, problems: list[str], restrict_to: str | None = None, waker: str | None = None
+) -> list[RunState]:
+    """Try each waiting run of this cluster, oldest first, and return their new states.
+
+    ``waker`` is the run whose job calls.
+    """
     tried = []
     own = [folder for folder in newest_first(state_directory, problems) if not folder.is_mirror]
     for state in reversed(survey(own, problems)):
         kind = "INTERRUPTED" if state.history.previous else "QUEUED"
         if is_in_backlog(state.history) and restrict_to in (None, kind):
             try:
-                tried.append(book_waiting(state.folder))
+                booked = book_waiting(state.folder, by_own_job=state.folder.id == waker)
             except (OARNightError, OSError) as error:
                 problems.append(f"Run {state.folder.id} was not booked: {error}")
+            else:
+                tried += [] if booked.other_cluster else [booked]
     return tried
 
 
-def book_waiting(folder: RunFolder) -> RunState:
+def book_waiting(folder: RunFolder, by_own_job: bool = False) -> RunState:
+    observer, history = Observer(backend_of(folder)), folder.history()
+    if observer.is_foreign(history):
+        return RunState(folder, history, other_cluster=history.cluster)
+    in_doubt = history.cluster and not observer.is_own(history)
+    if in_doubt and not by_own_job and folder.record["frontend"] != socket.getfqdn():
+        raise BackendDown(f"{observer.backend.title} did not say whether this is {history.cluster}.")
     with folder.claim():
         # Another booker may have been first; and a job may exist that only the batch system knows of.
         problems: list[str] = []
         state = look(folder, problems)
-        if is_in_backlog(state.history) and not problems:
+        if is_in_backlog(state.history) and not problems and not state.unrecorded:
             Booker(folder, folder.journal("day")).book_unattended()
     state = RunState(folder, folder.history())
     if state.history.current.outcome and not state.history.current.job_id:
@@ -51,29 +69,62 @@ def wake(folder: RunFolder, hook_arguments: Sequence[str]) -> None:
         return
     job_id, _, tag = [*hook_arguments, "", "", ""][:3]
     attempt = next((a for a in folder.history().attempts if a.job_id == job_id), None)
+    ended_job = job_id if attempt and tag in ("END", "ERROR") else None
     if attempt:
-        files.first_to_mark(folder.attempt(attempt.number) / HOOK_MARK)
-        # The hook can be quicker than the change that it announces.
-        for _ in range(20 if tag in ("END", "ERROR") else 0):
-            if _has_ended(folder, job_id):
-                break
-            time.sleep(1)
-    problems: list[str] = []
-    deploy(folder.state_directory, problems)
-    for problem in problems:
-        print(problem, file=sys.stderr)
+        with suppress(OSError):  # Without it, the supervisor wakes the booker too.
+            files.first_to_mark(folder.attempt(attempt.number) / HOOK_MARK)
+    # The hook can be quicker than the change that it announces.
+    for _ in range(20 if ended_job else 0):
+        if not _is_listed_as_live(folder, job_id):
+            break
+        time.sleep(1)
+    for pause in _PAUSES:
+        if _catch_up(folder, ended_job):
+            break
+        time.sleep(pause)
     # Several runs may have shared the job.
     for user in scan(folder.state_directory) if attempt and folder.record.get("share_night") else [folder]:
         with suppress(DamagedRun):
             for own in (own for own in user.history().jobs if own.job_id == job_id and not user.is_mirror):
                 tell(user, own.number)
-                if "started" in own.events and "vanished" in own.events:
+                if (
+                    "started" in own.events
+                    and own.outcome
+                    and not own.events.get("ended", {}).get("reported")
+                ):
                     subprocess.run(report_command(user), cwd=user.path)
 
 
-def _has_ended(folder: RunFolder, job_id: str) -> bool:
+def _catch_up(folder: RunFolder, ended_job: str | None) -> bool:
+    """Book what waits. Returns whether nothing is left that another try could mend."""
+    problems: list[str] = []
+    was_unanswered = folder.history().current.unanswered
+    tried = deploy(folder.state_directory, problems, waker=folder.id)
+    is_tidy = True
+    try:
+        with folder.claim():
+            strays.remove(folder, backend_of(folder))
+            if was_unanswered and folder.history().current.submissions == 1:
+                Booker(folder, folder.journal("day")).attach_missing_hook()
+    except (OARNightError, OSError) as error:
+        problems.append(str(error))
+        is_tidy = False
+    for problem in problems:
+        print(problem, file=sys.stderr)
+    history = folder.history()
+    end_is_unseen = ended_job and history.status in LIVE and history.current.job_id == ended_job
+    waiting = [history, *(state.history for state in tried)]
+    return is_tidy and not end_is_unseen and not any(map(_met_passing_failure, waiting))
+
+
+def _met_passing_failure(history: History) -> bool:
+    queued = history.current.events.get("queued")
+    return history.status is Status.QUEUED and (not queued or "retry_at" in queued)
+
+
+def _is_listed_as_live(folder: RunFolder, job_id: str) -> bool:
     with suppress(OARNightError):
-        return all(job.phase == "ended" for job in backend_of(folder).query([job_id]).values())
+        return backend_of(folder).query([job_id])[job_id].phase in ("waiting", "running")
     return False
 
 
@@ -82,6 +133,6 @@ def tell(folder: RunFolder, number: int, on_frontend: bool = True) -> None:
         folder.journal("day").record("note", number, text=failure)
 
 
-def report_command(folder: RunFolder) -> list[str]:
+def report_command(folder: RunFolder, *arguments: str) -> list[str]:
     """In a process of its own: plotting is heavy, and must not take the caller down."""
-    return [sys.executable, "-m", "dask_oarnight.report", str(folder.path)]
+    return [sys.executable, "-m", "dask_oarnight.report", str(folder.path), *arguments]

@@ -8,9 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from dask_oarnight import text
-from dask_oarnight.backends.base import Busy, OverLimit, Submission, Window
+from dask_oarnight.backends import base
+from dask_oarnight.backends.base import Busy, Fallback, NotSent, OverLimit, Silent, Submission, Window
 from dask_oarnight.booking import routes, sharing
+from dask_oarnight.booking.observer import Observer
+from dask_oarnight.booking.reconcile import adopt, next_try
 from dask_oarnight.booking.scout import Scout
+from dask_oarnight.booking.state import RunState
 from dask_oarnight.errors import BackendDown, NoRoom, Refused
 from dask_oarnight.planning.calendar import MORNING_MARGIN
 from dask_oarnight.planning.durations import HOUR
@@ -18,9 +22,15 @@ from dask_oarnight.planning.reservation import When, parse_reservation
 from dask_oarnight.runs import launcher
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import History, Status
-from dask_oarnight.runs.journal import Journal
+from dask_oarnight.runs.journal import Journal, set_room_aside
 
 _MOST_TRIES = 8
+# After a passing failure by day: how many times to try while the user waits, and for how long.
+_TRIES_BY_DAY, _PATIENCE_BY_DAY = 3, 120
+# A submission that has exited with no verdict may still be on its way to the server for this long.
+_IN_FLIGHT = 3
+# A site may refuse for a while what it took before: a queue is closed, an account is being renewed.
+_LASTING_REFUSAL = HOUR
 
 
 def job_name(label: str, run_id: str, attempt: int) -> str:
@@ -46,34 +56,78 @@ def submission(
 
 
 class Booker:
+    """Finds the current attempt a window and submits its job, or leaves it queued with the reason."""
+
     def __init__(self, folder: RunFolder, journal: Journal, scout: Scout | None = None) -> None:
         self._folder, self._journal = folder, journal
         self.scout = scout or Scout(folder.request, folder.record["backend"])
 
     def book_now(self) -> None:
-        """For a user who is there to read a refusal."""
+        """For a user who is there to read a refusal. The run belongs to this cluster from now on."""
+        backend = self.scout.backend
+        identity = Observer(backend).identity or Observer(backend).identity
+        self._journal.record("cluster", self._folder.history().current.number, identity=identity)
         history = self._folder.history()
         when = self._asked(history)
-        if not self._wait_for_shared_job(history, when):
-            self._place(history, when)
+        if self._wait_for_shared_job(history, when):
+            return
+        give_up = time.monotonic() + _PATIENCE_BY_DAY
+        for _ in range(_TRIES_BY_DAY):
+            try:
+                self._place(self._folder.history(), when)
+                return
+            except BackendDown as error:
+                if not identity and not self._answers():
+                    raise  # No passing failure: nothing works here, and the user is there to mend it.
+                self._queue_after_failure(history, error, when)
+            time.sleep(max(next_try(self._folder.history().current) - time.time(), 0))
+            if not self._needs_another_try() or time.monotonic() > give_up:
+                return
+
+    def _answers(self) -> bool:
+        try:
+            self.scout.backend.own_jobs()
+        except BackendDown:
+            return False
+        return True
+
+    def _needs_another_try(self) -> bool:
+        """Only once the batch system has said that the last one left no job."""
+        state = RunState(self._folder, self._folder.history())
+        if state.history.current.unanswered:
+            try:
+                adopt(state, self.scout.backend.own_jobs())
+            except BackendDown:
+                return False
+            self.attach_missing_hook()
+        return state.status is Status.QUEUED
 
     def book_unattended(self) -> None:
         """For the backlog: a refusal goes into the run's account."""
         history = self._folder.history()
-        when, number = self._asked(history), history.current.number
+        when, queued = self._asked(history), history.current.events.get("queued", {})
         if self._wait_for_shared_job(history, when):
             return
-        if history.current.events.get("queued", {}).get("behind") and when.end:
+        if queued.get("behind") and when.end:
             when = replace(when, or_later=True)
         try:
             self._place_late(history, when)
-        except (NoRoom, BackendDown) as error:
-            if not self._folder.history().current.unanswered:
-                self._queue(history, str(error), self._expiry(when))
+        except NoRoom as error:
+            self._queue(history, str(error), self._expiry(when))
+        except BackendDown as error:
+            self._queue_after_failure(history, error, when)
         except Refused as error:
-            self._journal.record(
-                "vanished", number, status=Status.FAILED, reason=f"It could not be booked. {error}"
-            )
+            reason, since = f"It could not be booked. {error}", queued.get("refused_since") or time.time()
+            if time.time() - since < _LASTING_REFUSAL:
+                self._queue(history, reason, self._expiry(when), refused_since=since, retry_at=time.time())
+            else:
+                self._journal.record("vanished", history.current.number, status=Status.FAILED, reason=reason)
+
+    def _queue_after_failure(self, history: History, error: BackendDown, when: When) -> None:
+        in_doubt = bool(self._folder.history().current.unanswered) and not isinstance(error, NotSent)
+        wait = base.COMMAND_TIMEOUT if isinstance(error, Silent) else _IN_FLIGHT
+        retry_at = time.time() + (wait if in_doubt else 0)
+        self._queue(history, str(error), self._expiry(when), in_doubt=in_doubt, retry_at=retry_at)
 
     def _place_late(self, history: History, when: When) -> None:
         """A moment that has passed, or has been taken while the run waited, becomes the earliest after it."""
@@ -119,7 +173,7 @@ class Booker:
 
     def _queue(self, history: History, reason: str, expires: int | None, **details: Any) -> None:
         current = history.current
-        if current.reason != reason or self._folder.history().current.unanswered:
+        if current.reason != reason or self._folder.history().current.events != current.events:
             details.setdefault("not_before", self._asked(history).start)
             behind = current.events.get("queued", {}).get("behind")
             self._journal.record(
@@ -199,6 +253,28 @@ class Booker:
         self._check_limits(window)
         folder.logs(number).mkdir(mode=0o700, parents=True, exist_ok=True)
         job = submission(self.scout, folder.path, folder.record["name"], number, window)
+        set_room_aside(folder.attempt(number))
+        try:
+            return self._send(history, Fallback(job, ()))
+        except (NoRoom, OverLimit):
+            raise
+        except Refused as error:
+            refusal = error
+        for fallback in self.scout.backend.fallbacks(job, refusal):
+            try:
+                self._check_limits(fallback.submission.window)
+                return self._send(history, fallback)
+            except (NoRoom, OverLimit):
+                raise
+            except Refused as error:
+                base.logger.debug("%s", error)
+        if self.scout.backend.accepts_later(job, refusal):
+            raise OverLimit(f"It can only be submitted once its window has opened. {refusal}")
+        raise refusal
+
+    def _send(self, history: History, choice: Fallback) -> None:
+        job, number = choice.submission, history.current.number
+        window = job.window
         details = {
             "job_name": job.name,
             "start": window.start,
@@ -222,12 +298,29 @@ class Booker:
                 self._journal.record("queued", number, reason=str(error), **kept)
             raise
         self._journal.record("booked", number, job_id=job_id, **details)
-        try:
-            if job.hook:
+        for note in choice.notes:
+            self._journal.record("note", number, text=note)
+        self._attach_hook(job, job_id, number)
+
+    def attach_missing_hook(self) -> None:
+        """For a job that was found by its name: its submitter never got that far."""
+        attempt, folder = self._folder.history().current, self._folder
+        if attempt.job_id and attempt.job.get("hook"):
+            booked = attempt.events.get("booked") or attempt.events["submitting"]
+            window = Window(booked["start"], booked["end"], (booked["nodes"],), booked["booking"])
+            job = submission(self.scout, folder.path, folder.record["name"], attempt.number, window)
+            self._attach_hook(job, attempt.job_id, attempt.number)
+
+    def _attach_hook(self, job: Submission, job_id: str, number: int) -> None:
+        # Two hooks do no harm, so a failure is simply tried again.
+        for is_last_try in (False, True) if job.hook else ():
+            try:
                 self.scout.backend.attach_hook(job, job_id)
-        except (Refused, BackendDown) as error:
-            words = f"If job {job_id} is killed, nothing follows it until 'oarnight deploy'. {error}"
-            self._journal.record("note", number, text=words)
+                return
+            except (Refused, BackendDown) as error:
+                if is_last_try:
+                    words = f"If job {job_id} is killed, nothing follows it until 'oarnight deploy'. {error}"
+                    self._journal.record("note", number, text=words)
 
 
 def _next_guess(refused: Window, when: When) -> int:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
@@ -10,10 +11,18 @@ from dask_oarnight.errors import BadInput
 from dask_oarnight.request import Request
 from dask_oarnight.runs import launcher
 
+# It loads no compiled module, which may be for another architecture.
+_FINDS_PACKAGES = """
+import importlib.util, sys
+missing = [name for name in ("dask_oarnight", "distributed") if not importlib.util.find_spec(name)]
+sys.exit(f"it finds no {missing[0]}" if missing else 0)
+"""
+_CANNOT_EXECUTE, _NOT_FOUND = 126, 127
+
 
 def check(request: Request) -> None:
     _check_shell(request)
-    _check_python(request)
+    check_python(request, nodes_are_foreign=False)
 
 
 def _check_shell(request: Request) -> None:
@@ -22,6 +31,12 @@ def _check_shell(request: Request) -> None:
         scripts.append(
             ("job_script_prologue", launcher.prologue_shell(request), launcher.prologue(request, Path(), {}))
         )
+    if request.job_script_epilogue:
+        scripts.append(
+            ("job_script_epilogue", request.shebang[2:].split(), "\n".join(request.job_script_epilogue))
+        )
+    if request.python and len(launcher.python_command(request)) > 1:
+        scripts.append(("python", ["/bin/sh"], request.python))
     if request.health_check:
         scripts.append(("health_check", ["/bin/sh"], request.health_check))
     for option, shell, script in scripts:
@@ -31,15 +46,33 @@ def _check_shell(request: Request) -> None:
             _must_succeed([*shell, "-n", file.name], f"{option} is not valid shell")
 
 
-def _check_python(request: Request) -> None:
+def check_python(request: Request, nodes_are_foreign: bool) -> list[str]:
+    """Refuse an interpreter that is known not to work. Returns what could not be checked."""
     # A prologue may be what makes the interpreter work, and is not ours to run on a frontend.
-    if request.python and not request.job_script_prologue:
-        if not os.path.isabs(python := launcher.night_python(request)) and (
-            os.sep in python or not shutil.which(python)
-        ):
-            raise BadInput(f"python: {python!r} is not on PATH. Give the interpreter's absolute path.")
-        command = [python, "-c", "import dask_oarnight, distributed"]
-        _must_succeed(command, f"python: {python} needs dask-oarnight installed")
+    if not request.python or request.job_script_prologue:
+        return []
+    words = launcher.python_command(request)
+    python = words[0]
+    if not os.path.isabs(python) and (os.sep in python or not shutil.which(python)):
+        raise BadInput(f"python: {python!r} is not on PATH. Give the interpreter's absolute path.")
+    if os.path.isabs(python) and not os.path.lexists(python):
+        raise BadInput(f"python: {python}: No such file. Check its path.")
+    unchecked = [
+        f"python: {request.python} is not for this host, so it was not checked. 'oarnight verify' tries it."
+    ]
+    if nodes_are_foreign:
+        return unchecked
+    command = ["/bin/sh", "-c", 'exec "$@"', "python", *words, "-c", _FINDS_PACKAGES]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace", cwd="/")
+    complaint = " ".join(result.stderr.splitlines()[-2:])
+    # A file that is there and is "not found" lacks its loader, as one for another architecture does.
+    lacks_loader = result.returncode == _NOT_FOUND and len(words) == 1
+    cannot_run_here = lacks_loader or result.returncode in (_CANNOT_EXECUTE, -signal.SIGILL)
+    if (cannot_run_here and "Permission denied" not in complaint) or "exec format error" in complaint.lower():
+        return [f"{unchecked[0]} Here: {complaint}"]
+    if result.returncode:
+        raise BadInput(f"python: {request.python} needs dask-oarnight installed: {complaint}")
+    return []
 
 
 def _must_succeed(command: list[str], complaint: str) -> None:

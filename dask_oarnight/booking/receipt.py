@@ -82,6 +82,7 @@ def _who_will_book(state: RunState) -> str | None:
         (moment, verb, other)
         for other in survey(scan(state.folder.state_directory), [])
         if other.status in (Status.BOOKED, Status.RUNNING) and not other.folder.is_mirror
+        if not other.other_cluster
         for moment, verb in ((other.history.current.start, "starts"), (other.history.current.end, "ends"))
         if moment and opens <= max(moment, time.time() if other.status is Status.BOOKED else 0) < expires
     ]

@@ -1,84 +1,38 @@
-"""Brings runs up to date with the batch system, for jobs that could not speak for themselves."""
+"""Brings runs up to date with the batch system, for jobs that could not speak for themselves.
+
+Nothing final follows from a failed command, an answer that cannot be read, or another cluster's answer.
+"""
 
 import time
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
-from dask_oarnight import backends, text
-from dask_oarnight.backends.base import Backend, Job
+from dask_oarnight import text
+from dask_oarnight.backends import base
+from dask_oarnight.backends.base import Job
+from dask_oarnight.booking.observer import Observer, is_job_of
+from dask_oarnight.booking.observer import backend_of as backend_of
+from dask_oarnight.booking.state import RunState as RunState
 from dask_oarnight.errors import DamagedRun, OARNightError
 from dask_oarnight.runs import files
+from dask_oarnight.runs.claims import Claimed
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import LIVE, Attempt, History, Status
-
-# oarsub outlives a killed caller, and may need this long to create the job.
-_SUBMISSION_GRACE = 60
-
-
-@dataclass
-class RunState:
-    folder: RunFolder
-    history: History
-    # The batch system's view of the current job, while it lasts.
-    job: Job | None = None
-
-    @property
-    def start(self) -> float | None:
-        """When the latest job started, or is expected to."""
-        if self.job and self.job.phase == "waiting" and self.job.start:
-            return self.job.start
-        attempt = self.history.current
-        return attempt.start or attempt.events.get("queued", {}).get("start")
-
-    @property
-    def status(self) -> Status:
-        return self.history.status
-
-    def record(self, event: str, **details: Any) -> None:
-        self.folder.journal("day").record(event, self.history.current.number, **details)
-        self.history = self.folder.history()
-
-    def to_json(self) -> dict[str, Any]:
-        folder, history, zone = self.folder, self.history, self.folder.zone
-        attempts = []
-        for attempt in history.jobs:
-            start, end = attempt.start, attempt.end
-            if attempt.status is Status.BOOKED and start and end and self.start:
-                start, end = self.start, end - start + self.start
-            attempts.append(
-                {
-                    "job_id": attempt.job_id,
-                    "status": attempt.status,
-                    "start": text.iso(start, zone),
-                    "end": text.iso(end, zone),
-                    "nodes": attempt.hosts,
-                    "tasks": folder.task_counts(attempt.number),
-                    **attempt.job.get("details", {}),
-                }
-            )
-        return {
-            **{key: folder.record[key] for key in ("id", "name", "experiment", "site", "backend")},
-            "status": history.status,
-            "reason": history.reason,
-            "exit_code": history.exit_code,
-            "directory": str(folder),
-            "attempts": attempts,
-            "warnings": history.notes,
-        }
-
-
-def backend_of(folder: RunFolder) -> Backend:
-    backend = backends.load(folder.record["backend"], folder.state_directory)
-    backend.named_site = folder.record["site"]
-    return backend
 
 
 def look(folder: RunFolder, problems: list[str] | None = None) -> RunState:
     state = RunState(folder, folder.history())
     reconcile([state], problems if problems is not None else [])
+    return state
+
+
+def peek(folder: RunFolder) -> RunState:
+    """As ``look``, but nothing is written. A run at another site is shown as it was last seen."""
+    state = RunState(folder, folder.history(), may_write=False)
+    if not folder.is_mirror:
+        reconcile([state], [])
     return state
 
 
@@ -106,7 +60,7 @@ def reconcile(states: Iterable[RunState], problems: list[str]) -> None:
             if live[0].folder.is_mirror:
                 _refresh_mirrors(live)
             else:
-                _reconcile(backend_of(live[0].folder), live, problems)
+                _reconcile(Observer(backend_of(live[0].folder)), live, problems)
         except OARNightError as error:
             problems.append(f"The batch system did not answer, so this is what the run folders know. {error}")
         except OSError as error:
@@ -120,66 +74,86 @@ def _refresh_mirrors(states: list[RunState]) -> None:
         state.history, state.job = state.folder.history(), job
 
 
-def _reconcile(backend: Backend, states: list[RunState], problems: list[str]) -> None:
+def _reconcile(observer: Observer, states: list[RunState], problems: list[str]) -> None:
     if unanswered := [state for state in states if state.history.current.unanswered]:
-        by_name = {job.name: job for job in backend.own_jobs()}
+        own_jobs = observer.backend.own_jobs()
         for state in unanswered:
-            _adopt(state, by_name)
-    with_jobs = [(job_id, state) for state in states if (job_id := state.history.current.job_id)]
-    jobs = backend.query({job_id for job_id, _ in with_jobs}) if with_jobs else {}
-    for job_id, state in with_jobs:
-        attempt = state.history.current
-        # OAR 2 answers a failed query as if the job did not exist. To believe it would cancel the night.
-        expected = time.time() < (attempt.end or 0) and "cancelled" not in attempt.events
-        if job_id not in jobs and expected and backend.remembers_jobs:
-            problems.append(
-                f"{backend.title} did not answer about job {job_id}, so this is what its folder knows."
-            )
-            continue
-        job = jobs.get(job_id) or Job(
-            job_id, None, "ended", reason=f"{backend.title} no longer knows job {job_id}."
-        )
+            adopt(state, own_jobs)
+    with_jobs = [state for state in states if state.history.current.job_id]
+    for state, job in zip(with_jobs, observer.jobs([state.history for state in with_jobs]), strict=True):
         if job.phase == "ended":
             _close(state, job)
-        else:
+        elif job.phase != "unknown":
             state.job = job
+        elif observer.is_foreign(state.history):
+            state.other_cluster = state.history.cluster
+        else:
+            words = f"{observer.backend.title} did not answer about job {job.id}, so this is what its folder knows."
+            problems.append(f"{words} {job.reason}".strip())
     for state in states:
-        if state.status is Status.QUEUED and not state.folder.is_claimed():
+        if _why_it_expired(state) and not observer.is_foreign(state.history):
             _expire(state)
 
 
-def _adopt(state: RunState, by_name: dict[str | None, Job]) -> None:
-    sent = state.history.current.unanswered or {}
-    if job := by_name.get(sent["job_name"]):
-        details = {key: value for key, value in sent.items() if key not in ("time", "event", "attempt")}
-        state.record("booked", job_id=job.id, **details)
+def adopt(state: RunState, own_jobs: Iterable[Job]) -> None:
+    """Find, by its name, the job of a submission that got no answer."""
+    attempt = state.history.current
+    job = next((job for job in own_jobs if is_job_of(attempt, job)), None)
+    if job and attempt.unanswered:
+        details = {
+            key: item for key, item in attempt.unanswered.items() if key not in ("time", "event", "attempt")
+        }
+        state.conclude("booked", attempt.number, job_id=job.id, **details)
+
+
+def next_try(attempt: Attempt) -> float:
+    """When the attempt may be submitted again. A command that got no answer may yet create its job."""
+    sent, queued = attempt.unanswered, attempt.events.get("queued", {})
+    if not sent:
+        return 0
+    if queued.get("in_doubt") and queued["time"] >= sent["time"]:
+        return float(queued["retry_at"])
+    return float(sent["time"] + base.COMMAND_TIMEOUT)
 
 
 def is_in_backlog(history: History) -> bool:
     """Whether a booker should take the run. A first submission that never got as far as the queue is not."""
     attempt = history.current
-    sent = attempt.unanswered
     return (
         history.status is Status.QUEUED
         and ("queued" in attempt.events or history.previous is not None)
-        and not (sent and time.time() < sent["time"] + _SUBMISSION_GRACE)
+        and time.time() >= next_try(attempt)
     )
 
 
-def _expire(state: RunState) -> None:
-    state.history = history = state.folder.history()
-    attempt, now = history.current, time.time()
-    queued = attempt.events.get("queued", {})
+def _why_it_expired(state: RunState) -> str | None:
+    history, now = state.history, time.time()
+    queued = history.current.events.get("queued", {})
     if history.status is not Status.QUEUED:
-        return
+        return None
     if now >= (queued.get("expires") or now + 1):
-        reason = f"Its window passed, at {text.moment(queued['expires'], state.folder.zone)}, before it was booked."
-        state.record("vanished", status=Status.FAILED, reason=f"{reason} {queued['reason']}")
-    elif not queued and not history.previous:
-        since = attempt.unanswered["time"] if attempt.unanswered else state.folder.record["created"]
-        if now > since + _SUBMISSION_GRACE:
-            reason = "The submitting process died before it had booked a job. Submit again, or resume."
-            state.record("vanished", status=Status.FAILED, reason=reason)
+        passed = text.moment(queued["expires"], state.folder.zone)
+        return f"Its window passed, at {passed}, before it was booked. {queued['reason']}"
+    given_up = max(next_try(history.current), state.folder.record["created"] + base.COMMAND_TIMEOUT)
+    if not queued and not history.previous and now > given_up:
+        return "The submitting process died before it had booked a job. Submit again, or resume."
+    return None
+
+
+def _expire(state: RunState) -> None:
+    """Unless a booker is at work on it."""
+    if not state.may_write:
+        if not state.folder.is_claimed():
+            _fail_expired(state)
+        return
+    with suppress(Claimed), state.folder.claim(patience=0):
+        _fail_expired(state)
+
+
+def _fail_expired(state: RunState) -> None:
+    state.reread()
+    if reason := _why_it_expired(state):
+        state.conclude("vanished", state.history.current.number, status=Status.FAILED, reason=reason)
 
 
 def _close(state: RunState, job: Job) -> None:
@@ -187,9 +161,8 @@ def _close(state: RunState, job: Job) -> None:
     from dask_oarnight.runs.snapshot import Snapshot
 
     # The supervisor may have had its say while we were asking.
-    folder = state.folder
-    state.history = folder.history()
-    attempt = state.history.current
+    state.reread()
+    folder, attempt = state.folder, state.history.current
     if attempt.job_id != job.id or attempt.outcome:
         return
     details: dict[str, Any] = {"status": job.status, "reason": job.reason, "end": job.end}
@@ -198,16 +171,21 @@ def _close(state: RunState, job: Job) -> None:
     elif job.status is Status.FAILED:
         details |= _launch_failure(folder, attempt, job)
     if started := attempt.events.get("started"):
-        details["stalled"] = aftermath.is_stalled(folder, attempt.number, started["checkpoint"])
+        timed_out = job.status is Status.TIMED_OUT
+        details["stalled"] = timed_out and aftermath.is_stalled(folder, attempt.number, started["checkpoint"])
+        if folder.request.stage_out:
+            lost = f"stage_out: files of attempt {attempt.number} may be missing, since its job was killed."
+            state.conclude("note", attempt.number, text=lost)
         with suppress(DamagedRun):
             snapshot = Snapshot(folder.code(state.history.code_version(attempt.number)))
             for note in aftermath.closing_notes(folder, attempt.number, snapshot):
-                state.record("note", text=note)
-    state.record("vanished", **details)
+                state.conclude("note", attempt.number, text=note)
+    state.conclude("vanished", attempt.number, **details)
 
 
 def _launch_failure(folder: RunFolder, attempt: Attempt, job: Job) -> dict[str, str]:
     logs = folder.logs(attempt.number)
+    files.see_new_files(logs)
     if output := files.tail(logs / "supervisor.log", 15) or files.tail(logs / "batch.log", 15):
         return {"reason": f"{job.reason} Its last words: {output.splitlines()[-1]}", "traceback": output}
     if not (logs / "supervisor.log").exists():

@@ -87,7 +87,7 @@ def over_ssh(host: str, command: list[str]) -> list[str]:
 def ssh_problem(host: str) -> str | None:
     """Why a node could not log in here. It shares our keys, so trying from here is a fair test."""
     try:
-        result = call(over_ssh(host, ["true"]), timeout=20)
+        result = call(over_ssh(host, ["true"]), patience=1 / 3)
     except BackendDown as error:
         return str(error)
     return f"'ssh {host}' fails: {' '.join(result.stderr.split())}" if result.returncode else None

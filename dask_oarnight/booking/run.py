@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from dask_oarnight import config, text
 from dask_oarnight.booking import actions, backlog, mirror
-from dask_oarnight.booking.reconcile import RunState, is_in_backlog, look
+from dask_oarnight.booking.reconcile import RunState, is_in_backlog, look, peek
 from dask_oarnight.errors import OARNightError, Refused, WaitTimeout
+from dask_oarnight.runs import files
 from dask_oarnight.runs import folder as folders
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import LIVE, Status
@@ -33,9 +34,9 @@ class Watcher:
         if now - self._asked > min(2 + (now - self._since) / 20, 20 if self._folder.is_mirror else 60):
             self._asked, self._state = now, look(self._folder)
         else:
-            self._state.history = self._folder.history()
+            self._state.reread()
         # Someone is on the submitting host after all, so a waiting run need not depend on a route.
-        if now - self._booked > 60 and not self._folder.is_mirror and is_in_backlog(self._state.history):
+        if now - self._booked > 20 and not self._folder.is_mirror and is_in_backlog(self._state.history):
             self._booked = now
             with suppress(OARNightError):
                 self._state = backlog.book_waiting(self._folder)
@@ -51,7 +52,7 @@ def live_cluster(folder: RunFolder) -> dict[str, Any]:
         raise Refused(
             f"Run {folder.id} is at {folder.record['site']}. Connect to it from that site's frontend."
         )
-    state = look(folder)
+    state = peek(folder)
     if state.status is not Status.RUNNING:
         raise Refused(f"Run {folder.id} is {state.status}: it has a cluster only while it is RUNNING.")
     return state.history.current.job
@@ -86,7 +87,7 @@ class Run:
     @property
     def status(self) -> Status:
         """The status, read afresh. It compares equal to its name, such as ``"COMPLETED"``."""
-        return look(self._folder).status
+        return (look if self._folder.is_mirror else peek)(self._folder).status
 
     def wait(self, timeout: float | timedelta | None = None) -> Status:
         """Return the final status, after all attempts. Raise ``TimeoutError`` after ``timeout`` seconds."""
@@ -105,9 +106,11 @@ class Run:
         """What the script printed, over all attempts."""
         if self._folder.is_mirror:
             mirror.refresh([self._folder], logs="script.log")
-        logs = (
+        logs = [
             self._folder.logs(attempt.number) / "script.log" for attempt in self._folder.history().attempts
-        )
+        ]
+        for log in logs:
+            files.see_new_files(log.parent)
         return "".join(log.read_text("utf-8", "replace") for log in logs if log.exists())
 
     def cancel(self) -> None:
@@ -135,10 +138,10 @@ class Run:
         return hash(self.directory)
 
     def __repr__(self) -> str:
-        return f"<Run {self.id} {self._folder.record['name']!r}: {self.status}>"
+        return f"<Run {self.id} {self._folder.record['name']!r}: {peek(self._folder).status}>"
 
     def _repr_html_(self) -> str:
-        state, zone = look(self._folder), self._folder.zone
+        state, zone = peek(self._folder), self._folder.zone
         rows = [("Status", f"{state.status} {state.history.reason or ''}")]
         for attempt in state.history.jobs:
             window = f"{text.moment(attempt.start or 0, zone)} to {text.moment(attempt.end or 0, zone)}"

@@ -189,6 +189,6 @@ class Scout:
             )
         tonight = when.kind == "night" and window.start < calendar.night(calendar.tonight(now)).end
         site_night = tonight and self.policy.name == "grid5000" and self.policy.night_rule
-        return replace(
-            window, deadline=deadline, site_night=site_night and calendar.is_working(calendar.tonight(now))
-        )
+        site_night = site_night and calendar.is_working(calendar.tonight(now))
+        moves = self.backend.moves_job(self.request)
+        return replace(window, deadline=deadline, site_night=site_night if moves is None else moves)

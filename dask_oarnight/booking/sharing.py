@@ -20,11 +20,14 @@ _MAY_BE_UNSAID = ("cluster", "properties")
 
 def _sharers(folder: RunFolder) -> Iterator[tuple[RunFolder, History]]:
     """The other runs of this site that share, oldest first."""
+    own_cluster = folder.history().cluster
     for other in reversed(newest_first(folder.state_directory)):
         same_site = all(other.record[key] == folder.record[key] for key in ("backend", "site"))
         if other.record.get("share_night") and same_site and other.id != folder.id and not other.is_mirror:
             with suppress(DamagedRun):
-                yield other, other.history()
+                history = other.history()
+                if len({history.cluster, own_cluster} - {None}) < 2:
+                    yield other, history
 
 
 def _fits(guest: Request, owner: Request, nodes: int) -> bool:

@@ -79,6 +79,11 @@ class Frontend:
             line = next((line for line in output if line.startswith(ANSWER_MARK)), None)
             if line is None or code == _UNREACHABLE:
                 raise self._failure(code, " ".join(complaint.splitlines()[-2:]))
+            if code or not line.endswith(b"\n"):
+                last_words = " ".join(complaint.splitlines()[-1:])
+                raise BackendDown(
+                    f"The answer of {self.site} ended early. Run the command again. {last_words}".strip()
+                )
             answer = json.loads(line[len(ANSWER_MARK) :])
             if "error" in answer:
                 kind = getattr(errors, answer["kind"], OARNightError)

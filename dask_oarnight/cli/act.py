@@ -45,7 +45,13 @@ def cancel(
             raise BadInput(
                 f"There is no experiment {experiment!r}. 'oarnight status --group-by experiment' lists them."
             )
-        chosen = [run.folder for run in survey(runs, []) if run.status in LIVE]
+        live = [run.folder for run in survey(runs, []) if run.status in LIVE]
+        chosen = [folder for folder in live if not actions.is_on_another_cluster(folder)]
+        warn(
+            f"Run {folder.id} is on another cluster, and is left alone."
+            for folder in live
+            if folder not in chosen
+        )
 
     def cancel_one(folder: RunFolder) -> str:
         try:

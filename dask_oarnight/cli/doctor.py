@@ -16,11 +16,12 @@ import click
 import psutil
 
 from dask_oarnight import backends, config, text
-from dask_oarnight.booking import routes
+from dask_oarnight.booking import launch_checks, routes
 from dask_oarnight.booking.scout import Scout
+from dask_oarnight.booking.submit import open_scout
 from dask_oarnight.cli.common import command, json_option, print_json, request_options
 from dask_oarnight.cli.render import wrap
-from dask_oarnight.errors import OARNightError
+from dask_oarnight.errors import BackendDown, OARNightError
 from dask_oarnight.planning.calendar import named_zone
 from dask_oarnight.request import OPTIONS, Request, parse_option
 from dask_oarnight.runs import launcher
@@ -49,7 +50,7 @@ class Finding:
     fix: str | None = None
 
 
-def _configuration() -> Iterator[Finding]:
+def _misplaced_settings() -> list[str]:
     problems = []
     for section in config.dask_config().get("jobqueue", {}):
         if section != config.SECTION and str(section).lower().replace("-", "").replace("_", "") in (
@@ -64,7 +65,11 @@ def _configuration() -> Iterator[Finding]:
             config.parse_setting(name, value)
         except OARNightError as error:
             problems.append(str(error))
-    for problem in problems:
+    return problems
+
+
+def _configuration(problems: list[str]) -> Iterator[Finding]:
+    for problem in dict.fromkeys(problems):
         yield Finding(
             "configuration",
             "problem",
@@ -81,6 +86,19 @@ def _batch_system(scout: Scout) -> Iterator[Finding]:
     yield Finding(
         "batch system", "ok", f"{backend.title} {version} answers; you have {text.count(len(jobs), 'job')}"
     )
+    listed = backend.visible_jobs()
+    for job in [job for job in listed if job.phase == "unknown"][:1]:
+        yield Finding("batch answers", "warning", f"job {job.id}: {job.reason}", "Upgrade dask-oarnight.")
+    if all(job.phase != "unknown" for job in listed):
+        yield Finding("batch answers", "ok", f"{text.count(len(listed), 'job')} listed, and all understood")
+
+
+def _cluster(scout: Scout) -> Iterator[Finding]:
+    try:
+        yield Finding("cluster", "ok", f"runs booked here belong to {scout.backend.identity()}")
+    except BackendDown as error:
+        fix = "If another cluster shares this home, give each a state_directory of its own."
+        yield Finding("cluster", "warning", f"it cannot be told from another: {error}", fix)
 
 
 def _nodes(scout: Scout) -> Iterator[Finding]:
@@ -169,7 +187,9 @@ def _state_directory(scout: Scout) -> Iterator[Finding]:
 
 
 def _interpreter(scout: Scout) -> Iterator[Finding]:
-    python = Path(shutil.which(launcher.night_python(scout.request)) or sys.executable)
+    for note in launch_checks.check_python(scout.request, scout.backend.has_foreign_nodes()):
+        yield Finding("interpreter", "warning", note, "Run 'oarnight verify'.")
+    python = Path(shutil.which(launcher.python_command(scout.request)[0]) or sys.executable)
     yield _sharing("interpreter", python.parent, scout, "Build the environment in the shared home.")
 
 
@@ -201,6 +221,7 @@ def _routes(scout: Scout) -> Iterator[Finding]:
 
 _CHECKS: list[tuple[str, Callable[[Scout], Iterator[Finding]], str]] = [
     ("batch system", _batch_system, "Check its commands by hand, and tell the site if they fail."),
+    ("cluster", _cluster, "Check the batch system's commands by hand."),
     ("time zone", _clock, "Mend the policy's timezone."),
     ("policy", _policy, "Mend the policy."),
     ("nodes", _nodes, "'oarnight plan' shows what is free."),
@@ -211,18 +232,26 @@ _CHECKS: list[tuple[str, Callable[[Scout], Iterator[Finding]], str]] = [
 
 
 def _examine(options: dict[str, Any]) -> Iterator[Finding]:
+    given = {name: parse_option(name, value) for name, value in options.items() if value is not None}
+    problems: list[str] = []
     try:
-        yield from _configuration()
+        problems += _misplaced_settings()
         request = config.resolve(options).request
-    except OARNightError:
+    except OARNightError as error:
+        problems.append(str(error))
         # The other checks are still worth having.
-        given = {name: parse_option(name, value) for name, value in options.items() if value is not None}
         request = Request(**{name: given[name] for name in OPTIONS if name in given})
+    yield from _configuration(problems)
     try:
         scout = Scout(request, backends.detect(request.backend))
     except OARNightError as error:
         yield Finding("batch system", "problem", str(error), "Log in to the frontend, or pass --backend.")
         return
+    try:
+        scout, notes = open_scout(request, required=True)
+        yield from (Finding("request", "ok", note) for note in notes)
+    except OARNightError as error:
+        yield Finding("request", "problem", str(error), "Mend that option.")
     for check, examine, fix in _CHECKS:
         try:
             yield from examine(scout)

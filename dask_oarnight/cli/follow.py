@@ -15,6 +15,7 @@ from dask_oarnight.booking import mirror
 from dask_oarnight.booking.reconcile import RunState
 from dask_oarnight.booking.run import Watcher
 from dask_oarnight.errors import BackendDown
+from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import LIVE, Status
 
@@ -90,6 +91,7 @@ class Tails:
     def news(self, paths: Iterable[Path]) -> Iterator[str]:
         for path in paths:
             decoder = self._decoders.setdefault(path, codecs.getincrementaldecoder("utf-8")("replace"))
+            files.see_new_files(path.parent)
             try:
                 with path.open("rb") as log:
                     log.seek(self._positions.get(path, 0))

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 
 from distributed import Client
 
@@ -20,9 +21,12 @@ def visible_gpus() -> str | None:
     return os.environ.get("CUDA_VISIBLE_DEVICES")
 
 
-def main(tasks: int, interrupted: bool) -> None:
+def main(tasks: int, interrupted: bool, watched: bool) -> None:
     run = current_run()
     assert run
+    # Listing the folder, unlike asking for the file, gets past NFS's cache.
+    while watched and run.time_left and "looked" not in os.listdir(run.checkpoint_directory):
+        time.sleep(0.2)
     with Client() as client:
         stop_early = interrupted and run.attempt == 1
         numbers = range((tasks + 1) // 2 if stop_early else tasks)
@@ -39,4 +43,4 @@ def main(tasks: int, interrupted: bool) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2] == "True")
+    main(int(sys.argv[1]), sys.argv[2] == "True", sys.argv[3] == "True")

@@ -128,6 +128,11 @@ def status(as_json: bool, **options: Any) -> None:
     else:
         click.echo("\n".join(view.lines(states, stories=bool(view.chosen) and not view.group_by)).rstrip())
     warn(problems)
+    warn(
+        f"Run {state.folder.id} is on another cluster, {state.other_cluster}, so this is what its folder knows."
+        for state in states
+        if state.other_cluster
+    )
     if view.chosen and not states and problems:
         sys.exit(1)
 
@@ -156,7 +161,7 @@ def watch(**options: Any) -> None:
                 asked, states = now, view.select(problems)
             live = [state for state in states if state.status in LIVE]
             for state in live:
-                state.history = state.folder.history()
+                state.reread()
             if not any(state.status in LIVE for state in live):
                 break
             if display.is_terminal:

@@ -5,22 +5,24 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from dask_oarnight import backends, config, text
+from dask_oarnight import config, text
+from dask_oarnight.backends.base import Phase
 from dask_oarnight.booking import actions, removal
-from dask_oarnight.booking.reconcile import RunState, survey
-from dask_oarnight.booking.scout import Scout
-from dask_oarnight.booking.submit import Application
+from dask_oarnight.booking.observer import is_job_of
+from dask_oarnight.booking.reconcile import RunState, backend_of, survey
+from dask_oarnight.booking.submit import Application, open_scout
 from dask_oarnight.cli.common import command, json_option, print_json, request_options, warn
 from dask_oarnight.cli.render import wrap
 from dask_oarnight.errors import OARNightError, Refused
 from dask_oarnight.night.roster import node_of
 from dask_oarnight.planning.durations import parse_duration
+from dask_oarnight.planning.policy import GRID5000
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import LIVE, Status
@@ -35,11 +37,13 @@ class Case:
     options: dict[str, Any] = field(default_factory=dict)
     tasks: int = 1
     interrupted: bool = False
+    # Whether the batch system's answers about its job are checked too.
+    watched: bool = False
 
 
 CASES = [
     # The first takes the usual route, a reservation. The others queue, since sites allow few of those.
-    Case("one core", {"booking": "auto"}),
+    Case("one core", {"booking": "auto"}, watched=True),
     Case("many cores", {"cores": 2}, _MANY_TASKS),
     Case("many nodes", {"nodes": 2}, _MANY_TASKS),
     Case("one GPU", {"gpus": 1}),
@@ -71,6 +75,7 @@ def shortfalls(case: Case, run: RunState) -> Iterator[str]:
     if run.status is not Status.COMPLETED:
         yield " ".join([f"the run is {run.status}.", history.reason or "", *history.notes])
         return
+    files.see_new_files(run.folder.checkpoint)
     seen = files.read_json(run.folder.checkpoint / "seen.json")
     workers = seen["workers"]
     figures = {
@@ -91,12 +96,10 @@ def shortfalls(case: Case, run: RunState) -> Iterator[str]:
 
 
 def _has_gpus(resolved: config.Resolved) -> bool:
-    request = resolved.request
-    scout = Scout(request, backends.detect(request.backend))
-    if not scout.backend.real_nodes:
-        return bool(shutil.which("nvidia-smi"))
     try:
-        scout.backend.check(request)
+        scout, _ = open_scout(resolved.request, required=True)
+        if not scout.backend.real_nodes:
+            return bool(shutil.which("nvidia-smi"))
         scout.find(scout.when(int(time.time())))
     except Refused:
         return False
@@ -109,19 +112,86 @@ def _book(case: Case, state: Path, options: dict[str, Any]) -> RunFolder | None:
     )
     if resolved.request.gpus and not _has_gpus(resolved):
         return None
+    if resolved.request.booking == "auto":
+        scout, _ = open_scout(resolved.request, required=True)
+        if scout.request.queue in GRID5000.batch_queues and scout.backend.platform():
+            resolved = replace(resolved, request=replace(resolved.request, booking="batch"))
     # A copy in a folder of its own, so that nothing else is frozen with it.
     script = state / "verify" / "probe.py"
     script.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     files.publish(script, Path(__file__).with_name("probe.py").read_text())
-    return Application(resolved, Program.of_script(script, [case.tasks, case.interrupted])).book().folder
+    return (
+        Application(resolved, Program.of_script(script, [case.tasks, case.interrupted, case.watched]))
+        .book()
+        .folder
+    )
+
+
+def misreading(folder: RunFolder, expected: Phase) -> str | None:
+    """How the batch system's answer about the run's job differs from what is known to be true."""
+    backend, attempt = backend_of(folder), folder.history().current
+    if not attempt.job_id:
+        return f"no job was booked: {attempt.reason}"
+    try:
+        job = backend.query([attempt.job_id])[attempt.job_id]
+        is_listed = any(is_job_of(attempt, own) for own in backend.own_jobs())
+    except OARNightError as error:
+        return f"while its job was {expected}: {error}"
+    if job.phase != expected:
+        return f"job {job.id} was {expected}, and {backend.title}'s answer reads as {job.phase}. {job.reason}"
+    if expected != "ended" and not (is_job_of(attempt, job) and is_listed):
+        return f"job {job.id} cannot be found by its name, {attempt.job_name}."
+    return None
+
+
+def _lasting_misreading(folder: RunFolder, expected: Phase) -> list[str]:
+    """Servers take a moment to show a change."""
+    for _ in range(3):
+        if not (wrong := misreading(folder, expected)):
+            return []
+        time.sleep(2)
+    return [wrong or ""]
+
+
+def _cancel(folder: RunFolder) -> list[str]:
+    try:
+        actions.cancel(folder)
+    except OARNightError as error:
+        return [str(error)]
+    return []
+
+
+def _check_waiting_job(state: Path, options: dict[str, Any]) -> list[str]:
+    """A job for later is looked at while it waits, and once it has been cancelled."""
+    folder = _book(Case("waiting job", {"reservation": "+50m"}), state, options)
+    assert folder
+    wrong: list[str] = []
+    try:
+        wrong += _lasting_misreading(folder, "waiting")
+    finally:
+        wrong += _cancel(folder)
+    wrong = wrong or _lasting_misreading(folder, "ended")
+    if not wrong:
+        _discard(folder)
+    return wrong
+
+
+def _check_running_job(folder: RunFolder) -> list[str]:
+    """Its script waits for this."""
+    wrong = _lasting_misreading(folder, "running")
+    (folder.checkpoint / "looked").touch()
+    return wrong
 
 
 def _outcomes(state: Path, options: dict[str, Any], patience: int) -> Iterator[tuple[Case, str, str]]:
     give_up = time.monotonic() + patience
     pending: dict[str, tuple[Case, RunFolder]] = {}
+    misread: dict[str, list[str]] = {case.title: [] for case in CASES}
     try:
         for case in CASES:
             try:
+                if case.watched:
+                    misread[case.title] += _check_waiting_job(state, options)
                 if folder := _book(case, state, options):
                     pending[folder.id] = case, folder
                 else:
@@ -132,10 +202,15 @@ def _outcomes(state: Path, options: dict[str, Any], patience: int) -> Iterator[t
                     return
         while pending:
             for run in survey([folder for _, folder in pending.values()], []):
+                case, folder = pending[run.folder.id]
+                if (
+                    case.watched
+                    and run.status is Status.RUNNING
+                    and not (folder.checkpoint / "looked").exists()
+                ):
+                    misread[case.title] += _check_running_job(folder)
                 if run.status not in LIVE or time.monotonic() > give_up:
-                    case, folder = pending[run.folder.id]
-                    wrong = list(shortfalls(case, run))
-                    actions.cancel(folder)
+                    wrong = [*misread[case.title], *shortfalls(case, run), *_cancel(folder)]
                     del pending[folder.id]
                     yield (
                         case,
@@ -147,7 +222,7 @@ def _outcomes(state: Path, options: dict[str, Any], patience: int) -> Iterator[t
             time.sleep(2 if pending else 0)
     finally:
         for _, folder in pending.values():
-            actions.cancel(folder)
+            warn(_cancel(folder))
 
 
 def _discard(folder: RunFolder) -> None:
@@ -158,7 +233,16 @@ def _discard(folder: RunFolder) -> None:
 
 @command()
 @request_options(
-    only=("backend", "cluster", "properties", "queue", "project", "job_types", "job_script_prologue")
+    only=(
+        "backend",
+        "cluster",
+        "properties",
+        "queue",
+        "project",
+        "job_types",
+        "job_script_prologue",
+        "python",
+    )
 )
 @click.option(
     "--timeout", default="20m", metavar="DURATION", show_default=True, help="Then cancel what is left."
@@ -167,8 +251,8 @@ def _discard(folder: RunFolder) -> None:
 def verify(state: Path, as_json: bool, timeout: str, **options: Any) -> None:
     """Submit small real jobs, and check that each was given what it asked for.
 
-    It tries one core, many cores, many nodes, GPUs if there are any, and resuming. A run that fails is
-    kept, for 'oarnight status'.
+    It tries one core, many cores, many nodes, GPUs if there are any, and resuming. It also checks how
+    a job is listed while it waits and while it runs. A run that fails is kept, for 'oarnight status'.
 
     \b
     Example:

@@ -7,13 +7,15 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from dask_oarnight.backends.base import Backend
-from dask_oarnight.booking import backlog, routes
+from dask_oarnight.booking import backlog, routes, strays
 from dask_oarnight.booking.reconcile import is_in_backlog
 from dask_oarnight.errors import DamagedRun
 from dask_oarnight.night.children import Child, Children, settled
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder, scan
 from dask_oarnight.runs.history import Status
+
+_BOOKER_PATIENCE = 420
 
 
 class Errands:
@@ -35,11 +37,11 @@ class Errands:
         self._notify()
         # Time for the batch system's hook to show that it works, and for the workers to start in peace.
         await asyncio.sleep(5)
-        await self._wake_booker()
+        await self.wake_booker()
 
     async def at_end(self, job_goes_on: bool) -> None:
         self._notify()
-        await self._wake_booker()
+        await self.wake_booker()
         if (history := self._folder.history()).status is not Status.QUEUED and not job_goes_on:
             routes.drop_hooks(self._backend, [history.attempt(self._attempt)])
         await settled([notifier.exit for notifier in self._notifiers], 60)
@@ -58,21 +60,32 @@ class Errands:
                 self._children.start(command, self._folder.logs(self._attempt) / "supervisor.log")
             )
 
-    async def _wake_booker(self) -> None:
+    async def wake_booker(self) -> None:
         """Have the backlog booked, unless the batch system's hook is known to do it."""
         folder = self._folder
         frontend = folder.record["frontend"]
-        if not frontend or os.path.lexists(folder.attempt(self._attempt) / backlog.HOOK_MARK):
-            return
-        if await asyncio.to_thread(self._has_backlog):
+        if frontend and await asyncio.to_thread(self._needs_booker):
             log = folder.logs(self._attempt) / "booker.log"
-            with suppress(OSError):
-                booker = self._children.start(routes.wake_command(self._backend, folder), log)
-                if await settled([booker.exit], 300) and booker.exit.result() == 0:
-                    return
+            for pause in (0, 2):  # ssh fails in passing too.
+                await asyncio.sleep(pause)
+                with suppress(OSError):
+                    booker = self._children.start(routes.wake_command(self._backend, folder), log)
+                    if not await settled([booker.exit], _BOOKER_PATIENCE):
+                        break
+                    if booker.exit.result() == 0:
+                        return
             self._note(
                 f"Could not reach {frontend} to book what waits ({files.tail(log, 1)}). Run 'oarnight deploy'."
             )
+
+    def _needs_booker(self) -> bool:
+        attempt, history = self._folder.attempt(self._attempt), self._folder.history()
+        if history.premature:
+            return True
+        files.see_new_files(attempt)
+        if os.path.lexists(attempt / backlog.HOOK_MARK):
+            return False
+        return strays.are_possible(history) or self._has_backlog()
 
     def _has_backlog(self) -> bool:
         for other in scan(self._folder.state_directory):

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from dask_oarnight import text
 from dask_oarnight.night.children import settled
 from dask_oarnight.night.link import LONGEST_MESSAGE, Link, Message, tls
 from dask_oarnight.night.plan import LOOPBACK
@@ -16,7 +17,8 @@ from dask_oarnight.runs.history import Status
 
 # Once one node is at work, the script waits this long for the others.
 STRAGGLER_WAIT = 20
-_AGENT_START = 300
+# A first import over a cold NFS can take this long, so it is only worth a warning.
+_SLOW_START = 300
 _STARVATION = 30
 
 
@@ -50,6 +52,9 @@ class Hub:
         self._stop_order: Message | None = None
         self._closing = False
         self._flushed: asyncio.Future[bool] = self._loop.create_future()
+        self._began, self._first_start = self._loop.time(), 0.0
+        # The script has got as far as its cluster.
+        self.script_called = asyncio.Event()
         # Per node: it has been checked and staged, or never will be.
         self.prepared = {name: asyncio.Event() for name in roster.nodes}
 
@@ -60,7 +65,7 @@ class Hub:
         self._server = await asyncio.start_server(
             self._serve, host, 0, ssl=context, limit=LONGEST_MESSAGE, backlog=1024
         )
-        self._loop.call_later(_AGENT_START, self._give_up_on_silent_nodes)
+        self._loop.call_later(_SLOW_START, self._warn_of_slow_nodes)
         return [host, self._server.sockets[0].getsockname()[1]]
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -92,13 +97,16 @@ class Hub:
             for node in self.roster.usable:
                 self._direct(node, enforce=question["enforce"])
             self._changed()
+        elif question["op"] == "stopping":
+            return {"stopping": self._stop_order is not None}
         else:
+            self.script_called.set()
             await self._settled.wait()
             return self.roster.summary() | {"dashboard": self._dashboard}
         return {}
 
     async def _serve_agent(self, link: Link, node: NodeState) -> None:
-        self._agents[node.name] = link
+        self._agents[node.name], node.was_linked = link, True
         if self._closing:
             link.send("finish")
         async for message in link:
@@ -109,6 +117,8 @@ class Hub:
                 self._changed(node)
             elif message["op"] == "note":
                 self._owner.note(message["text"])
+            elif message["op"] == "staged":
+                node.unmatched = message["unmatched"]
             elif message["op"] == "trouble":
                 self.fail_node(node, message["trouble"], message["reason"])
         del self._agents[node.name]
@@ -169,14 +179,16 @@ class Hub:
             first = not roster.any_was_ready
             roster.refresh(node)
             if first and node.was_ready:
+                self._first_start = self._loop.time() - self._began
                 self._loop.call_later(STRAGGLER_WAIT, self._stop_waiting)
         if not self._settled.is_set() and roster.is_settled:
             self._settled.set()
         if not roster.is_starved and self._starvation:
             self._starvation.cancel()
             self._starvation = None
-        elif not self._starvation and roster.is_starved:
-            patience = _STARVATION if roster.any_was_ready else _AGENT_START
+        elif not self._starvation and roster.is_starved and roster.any_was_ready:
+            # Workers that restart may be as slow as the first ones.
+            patience = max(_STARVATION, round(3 * self._first_start))
             reason = f"No worker has been connected for {patience} s. See the nodes' logs."
             self._starvation = self._loop.call_later(patience, self._owner.abort, Status.INTERRUPTED, reason)
 
@@ -184,10 +196,11 @@ class Hub:
         self.roster.patient = False
         self._changed()
 
-    def _give_up_on_silent_nodes(self) -> None:
-        for node in self.roster.usable:
-            if node.name not in self._agents:
-                self.fail_node(node, "unreachable", f"its agent did not start in {_AGENT_START} s")
+    def _warn_of_slow_nodes(self) -> None:
+        if slow := [node.name for node in self.roster.usable if not node.was_ready]:
+            self._owner.note(
+                f"Still starting after {text.duration(_SLOW_START)}: {text.some_of(slow)}. The run waits for them."
+            )
 
     def is_linked(self, node: NodeState) -> bool:
         return node.name in self._agents
@@ -220,6 +233,12 @@ class Hub:
     def dismiss_agents(self) -> None:
         for link in self._agents.values():
             link.send("finish")
+
+    async def agents_gone(self) -> None:
+        """An agent's last messages can arrive a moment after its command has ended."""
+        give_up = self._loop.time() + 1
+        while self._agents and self._loop.time() < give_up:
+            await asyncio.sleep(0.02)
 
     def dismiss_scheduler(self) -> None:
         if self._scheduler:

@@ -4,8 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-# unreachable, unhealthy and faulty count against the node; broken (no worker starts) and lost do not.
-Trouble = Literal["unreachable", "unhealthy", "faulty", "broken", "lost"]
+from dask_oarnight import text
+from dask_oarnight.night.staging import unmatched_notes
+
+# unreachable, unhealthy and faulty count against the node. The others may be our fault, or the environment's:
+# not started (our launch failed), broken (no worker starts) and lost.
+Trouble = Literal["unreachable", "unhealthy", "faulty", "not started", "broken", "lost"]
 _BLAMED = ("unreachable", "unhealthy", "faulty")
 
 
@@ -23,7 +27,10 @@ class NodeState:
     # Threads and memory by worker name, once the node has passed its checks.
     workers: dict[str, list[int]] = field(default_factory=dict)
     joined: set[str] = field(default_factory=set)
+    was_linked: bool = False
     was_ready: bool = False
+    # The patterns of stage_out that matched nothing there, once its files are home.
+    unmatched: list[str] | None = None
     trouble: Trouble | None = None
     reason: str = ""
 
@@ -75,6 +82,16 @@ class Roster:
             for node in self.nodes.values()
             if sound and node.trouble in _BLAMED and (reachable or node.trouble != "unreachable")
         ]
+
+    def staging_notes(self, attempt: int) -> list[str]:
+        """What ``stage_out`` did not bring home."""
+        silent = [node.name for node in self.nodes.values() if node.workers and node.unmatched is None]
+        if silent:
+            return [
+                f"stage_out: files of attempt {attempt} may be missing, since these nodes ended before they had "
+                f"brought theirs home: {text.some_of(silent, 20)}."
+            ]
+        return unmatched_notes([node.unmatched for node in self.nodes.values() if node.unmatched is not None])
 
     def summary(self) -> dict[str, Any]:
         counted = [node for node in self.usable if node.was_ready or self.patient]

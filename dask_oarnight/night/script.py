@@ -5,6 +5,8 @@ import os
 import runpy
 import signal
 import sys
+import threading
+import time
 import traceback
 import types
 from contextlib import suppress
@@ -14,6 +16,8 @@ from dask_oarnight.night import process
 from dask_oarnight.night.plan import Plan
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
+
+_EXIT_GRACE = 3
 
 
 def run_script(folder: RunFolder, attempt: int) -> None:
@@ -32,7 +36,11 @@ def run_script(folder: RunFolder, attempt: int) -> None:
             runpy.run_module(program.module, run_name="__main__", alter_sys=True)
         else:
             _run_file(snapshot.frozen(program.script))
-    except Exception as error:
+    except SystemExit as request:
+        if request.code not in (None, 0):
+            _leave_threads_behind(request.code if isinstance(request.code, int) else 1)
+        raise
+    except BaseException as error:
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
             frames = frames.tb_next
@@ -43,7 +51,28 @@ def run_script(folder: RunFolder, attempt: int) -> None:
                 folder.attempt(attempt) / "error.json", {"summary": summary, "traceback": lines}
             )
         sys.excepthook(type(error), error.with_traceback(frames), frames)
+        _leave_threads_behind(1)
         sys.exit(1)
+
+
+def _leave_threads_behind(status: int) -> None:
+    """Python would wait for ever for a failed script's threads and processes, with the nodes idle."""
+
+    def is_held_up() -> bool:
+        threads = (thread for thread in threading.enumerate() if thread is not threading.main_thread())
+        children = (
+            sys.modules["multiprocessing"].active_children() if "multiprocessing" in sys.modules else []
+        )
+        return any(not other.daemon for other in (*threads, *children))
+
+    def watch() -> None:
+        time.sleep(_EXIT_GRACE)
+        while not is_held_up():  # Exit handlers may take the time that they need.
+            time.sleep(_EXIT_GRACE)
+        print("The script has failed, and its threads or processes are not waited for.", file=sys.stderr)
+        os._exit(status)
+
+    threading.Thread(target=watch, name="oarnight-exit", daemon=True).start()
 
 
 def _run_file(path: str) -> None:

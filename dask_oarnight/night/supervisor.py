@@ -9,14 +9,14 @@ import time
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from dask_oarnight import backends, text
 from dask_oarnight.backends.base import WARNING_SIGNAL, Allocation, Backend
 from dask_oarnight.booking import backlog, sharing
 from dask_oarnight.errors import DamagedRun, OARNightError
-from dask_oarnight.night import opening, plan
+from dask_oarnight.night import admission, opening, plan, start_spacing
+from dask_oarnight.night.agent_launcher import AgentLauncher
 from dask_oarnight.night.children import Child, Children, how_it_ended, settled
 from dask_oarnight.night.errands import Errands
 from dask_oarnight.night.hub import Hub
@@ -33,8 +33,11 @@ logger = logging.getLogger("dask_oarnight.supervisor")
 
 _MOST_NOTES = 100
 _LONGEST_CANCEL = 30
+_SHORTEST_REPORT = 3
 # When a whole job is killed, its processes go one by one. Those that go first are no cause of anything.
 _LAST_BREATH = 1
+# How often the run's folder is read for what other hosts have written there.
+_FOLDER_PERIOD = 5
 
 
 @dataclass(frozen=True)
@@ -47,23 +50,15 @@ class Verdict:
 
 def supervise(folder: RunFolder, number: int) -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", level=logging.INFO)
-    history = folder.history()
-    events = history.attempt(number).events
-    if history.superfluous or events.keys() & {"cancelled", "vanished"}:
-        logger.info("This job is no longer wanted.")
-    elif not files.first_to_mark(folder.attempt(number) / "taken"):
-        logger.info("Another job has taken this attempt.")
-    elif time.time() >= (events.get("submitting", {}).get("latest_end") or float("inf")):
-        # Not every batch system can hold a job to a deadline.
-        reason = "The job started after the end of its window, so the script was not run."
-        folder.journal("supervisor").record("vanished", number, status=Status.TIMED_OUT, reason=reason)
-    else:
-        backend = backends.load(folder.record["backend"], folder.state_directory)
-        asyncio.run(_main(folder, number, backend))
-
-
-async def _main(folder: RunFolder, number: int, backend: Backend) -> None:
+    backend = backends.load(folder.record["backend"], folder.state_directory)
     allocation = backend.allocation()
+    if refusal := admission.refusal(folder, number, allocation.job_id):
+        logger.info("%s", refusal)
+    else:
+        asyncio.run(_main(folder, number, backend, allocation))
+
+
+async def _main(folder: RunFolder, number: int, backend: Backend, allocation: Allocation) -> None:
     # A run that takes over a job may want fewer nodes than it has.
     only = folder.history().attempt(number).job.get("only_hosts")
     used = replace(allocation, nodes=[node for node in allocation.nodes if not only or node.name in only])
@@ -84,6 +79,8 @@ def _ends(booked: Event, allocation: Allocation, request: Request) -> tuple[floa
         return shared["end"], booked["end"]
     # A reservation that starts late keeps its end.
     fixed_end = booked["end"] if booked["booking"] == "reserve" else booked["latest_end"]
+    if booked["site_night"]:  # The site may have moved it to a later night.
+        fixed_end = None
     end = min(allocation.end or time.time() + booked["end"] - booked["start"], fixed_end or float("inf"))
     return end, min(end, time.time() + request.walltime) if request.share_night and request.walltime else end
 
@@ -94,6 +91,9 @@ class Supervisor:
         self._request, self._logs = folder.request, folder.logs(number)
         self._history = folder.history()
         self._journal = folder.journal("supervisor")
+        with suppress(OSError):  # Each event is then written if there is room.
+            self._journal.take_reserve(folder.attempt(number))
+        admission.overrule(self._journal, self._history.attempt(number))
         self._loop = asyncio.get_running_loop()
         self._children = Children(folder.path)
         self._hub = Hub(self, folder, Roster(node.name for node in allocation.nodes))
@@ -103,7 +103,7 @@ class Supervisor:
         self._stop_requested = False
         self._may_pass_job_on = True
         self._script: Child | None = None
-        self._agents: dict[str, Child] = {}
+        self._agent_launcher = AgentLauncher(folder, number, backend, self._children, self._hub)
         self._tasks: list[asyncio.Task[None]] = []
         self._notes: set[str] = set()
         self._errands = Errands(folder, number, backend, self._children, self.note)
@@ -125,6 +125,7 @@ class Supervisor:
         for number in (WARNING_SIGNAL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             self._loop.add_signal_handler(number, self._on_warning, number)
         self._spawn(self._start())
+        self._spawn(self._follow_folder())
         verdict = await self._verdict
         await self._finish(verdict, spare)
         return verdict
@@ -184,8 +185,6 @@ class Supervisor:
             checkpoint=self._checkpoint,
             details=dict(allocation.details),
         )
-        with suppress(OSError):
-            self._journal.reserve(32 * 1024)
         decided.write(folder, number)
         with suppress(OSError):  # The agent says what is wrong with the scratch disk.
             os.makedirs(self._scratch, mode=0o700)
@@ -204,8 +203,19 @@ class Supervisor:
             )
         await self._errands.at_start()
 
+    async def _follow_folder(self) -> None:
+        """No signal comes when a batch command fails, or when an observer is mistaken."""
+        while True:
+            await asyncio.sleep(_FOLDER_PERIOD)
+            with suppress(DamagedRun):
+                history = await asyncio.to_thread(self._folder.history)
+                if order := admission.order_to_stop(history, self._number):
+                    return self.stop(*order)
+                if admission.overrule(self._journal, history.attempt(self._number)):
+                    await self._errands.wake_booker()
+
     def _python(self, role: str, *arguments: str, flags: list[str] | None = None) -> list[str]:
-        python = [launcher.night_python(self._request), *(flags or [])]
+        python = [*launcher.python_command(self._request), *(flags or [])]
         return [*python, "-m", "dask_oarnight.night", role, str(self._folder), str(self._number), *arguments]
 
     async def _launch(self, snapshot: Snapshot) -> None:
@@ -214,28 +224,36 @@ class Supervisor:
         scheduler.exit.add_done_callback(lambda code: self._on_scheduler_exit(code.result()))
         self._spawn(self._launch_script(snapshot))
         for node in self._hub.roster.nodes.values():
-            command = self._python("agent", node.name)
-            if node.name != here and self._backend.real_nodes:
-                remote = launcher.command(self._folder.launcher, "agent", self._number, node.name)
-                command = self._backend.on_node(node.name, remote)
-            self._agents[node.name] = agent = self._children.start(command, logs / f"node-{node.name}.log")
-            agent.exit.add_done_callback(partial(self._on_agent_exit, node))
-            await asyncio.sleep(0)
+            is_local = node.name == here or not self._backend.real_nodes
+            self._spawn(
+                self._agent_launcher.launch(node, self._python("agent", node.name) if is_local else None)
+            )
 
     async def _launch_script(self, snapshot: Snapshot) -> None:
         if self._request.stage_in:
             await self._hub.prepared[self._allocation.here].wait()
-        if self._stopping or self._aborting or self._verdict.done():
-            return
-        # A fixed seed keeps the order of sets, and so the tasks' arguments, the same in every attempt.
-        environment = {"PYTHONHASHSEED": "6640", **os.environ, "PYTHONUNBUFFERED": "1"}
-        command = self._python("script", flags=snapshot.program.flags)
-        self._script = self._children.start(command, self._logs / "script.log", environment, group=True)
-        code = await asyncio.shield(self._script.exit)
+        started: asyncio.Future[Child] = self._loop.create_future()
+        self._spawn(self._start_script_in_turn(snapshot, started))
+        code = await asyncio.shield((await started).exit)
         if code < 0 or code == 128 + signal.SIGTERM:
             await asyncio.sleep(_LAST_BREATH)
         if not (self._stopping or self._aborting):
             self._decide(self._script_verdict(code))
+
+    async def _start_script_in_turn(self, snapshot: Snapshot, started: "asyncio.Future[Child]") -> None:
+        # A campaign's script is ours, and names nothing by the clock.
+        wait = 0 if "campaign" in self._folder.record else (self._end - time.time()) / 4
+        directory = os.environ["OARNIGHT_DIRECTORY"]
+        async with start_spacing.turn(self._folder.state_directory, directory, self._loop.time() + wait):
+            if self._stopping or self._aborting or self._verdict.done():
+                return
+            # A fixed seed keeps the order of sets, and so the tasks' arguments, the same in every attempt.
+            environment = {"PYTHONHASHSEED": "6640", **os.environ, "PYTHONUNBUFFERED": "1"}
+            command = self._python("script", flags=snapshot.program.flags)
+            self._script = self._children.start(command, self._logs / "script.log", environment, group=True)
+            started.set_result(self._script)
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._hub.script_called.wait(), start_spacing.LONGEST_START)
 
     def _script_verdict(self, code: int) -> Verdict:
         if code == 0:
@@ -255,20 +273,13 @@ class Supervisor:
         else:
             self.abort(Status.INTERRUPTED, reason, output)
 
-    def _on_agent_exit(self, node: NodeState, code: "asyncio.Future[int]") -> None:
-        # If the agent had a link, its last messages are still to be read, and the link's end tells the rest.
-        if not self._hub.is_linked(node):
-            last_words = files.tail(self._logs / f"node-{node.name}.log", 1)
-            self._hub.fail_node(node, "unreachable", f"its agent {how_it_ended(code.result())}: {last_words}")
-
     def node_failed(self, node: NodeState) -> None:
         logger.warning("Node %s is %s: %s", node.name, node.trouble, node.reason)
         self._record("node", host=node.name, trouble=node.trouble, reason=node.reason)
         roster = self._hub.roster
         if not roster.usable:
-            never_started = (
-                any(other.trouble == "broken" for other in roster.nodes.values()) and not roster.any_was_ready
-            )
+            is_broken = any(other.trouble == "broken" for other in roster.nodes.values())
+            never_started = is_broken and not roster.any_was_ready
             self.abort(
                 Status.FAILED if never_started else Status.INTERRUPTED,
                 f"No worker is left. {node.name} is {node.trouble}: {node.reason}",
@@ -346,26 +357,33 @@ class Supervisor:
             self._take_stock()
         self._hub.dismiss_agents()
         report = self._children.start(backlog.report_command(self._folder), self._logs / "supervisor.log")
-        linked = [
-            self._agents[node.name].exit
-            for node in self._hub.roster.nodes.values()
-            if self._hub.is_linked(node)
-        ]
-        if not await settled(linked, self._end - time.time() if self._request.stage_out else 10):
-            self.note("Some nodes had not finished when the job ended. Files to stage out may be missing.")
+        await self._wait_for_agents()
         self._hub.dismiss_scheduler()
         if verdict.status is not Status.COMPLETED:
             self._record_verdict(verdict)  # Tasks may have saved results since.
-        await settled([report.exit], min(self._end - time.time(), 120))
+        # Its first version, without charts, needs a moment even when the window is over.
+        reported = await settled([report.exit], min(max(self._end - time.time(), _SHORTEST_REPORT), 120))
         # Before "ended": after it, a booker would give the waiting runs jobs of their own.
         if self._request.share_night and self._may_pass_job_on and verdict.status is not Status.CANCELLED:
             self._pass_job_on(spare)
-        self._record("ended")
+        self._record("ended", reported=reported)
         with suppress(OSError):
             self._journal.release()
         await self._errands.at_end(job_goes_on=bool(self.successor))
         self._children.kill_all()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        if not self._request.stage_out:  # Else the agent alone knows whether the files are safe.
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+    async def _wait_for_agents(self) -> None:
+        request, nodes = self._request, self._hub.roster.nodes.values()
+        linked = [self._agent_launcher.agents[node.name].exit for node in nodes if self._hub.is_linked(node)]
+        has_work = request.stage_out or request.job_script_epilogue
+        if not await settled(linked, self._end - time.time() if has_work else 10):
+            self.note("Some nodes had not finished when the job ended.")
+        if request.stage_out:
+            await self._hub.agents_gone()
+            for words in self._hub.roster.staging_notes(self._number):
+                self.note(words)
 
     def _pass_job_on(self, spare: list[str]) -> None:
         hosts = [*(node.name for node in self._hub.roster.usable), *spare]
@@ -375,7 +393,9 @@ class Supervisor:
                 self.successor = sharing.hand_over(self._folder, self._booked, hosts, self._job_end)
 
     def _record_verdict(self, verdict: Verdict) -> None:
-        stalled = aftermath.is_stalled(self._folder, self._number, self._checkpoint)
+        # An attempt that a fault or another job cut short has not had its chance.
+        had_its_time = verdict.status is Status.TIMED_OUT or self._stop_requested
+        stalled = had_its_time and aftermath.is_stalled(self._folder, self._number, self._checkpoint)
         self._record("verdict", **vars(verdict), stalled=stalled)
 
     async def _end_script(self) -> None:

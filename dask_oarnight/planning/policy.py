@@ -16,6 +16,9 @@ DAYTIME_ALLOWANCE = 2 * HOUR
 _EVENING_EXCEPTION = 2 * HOUR
 # A short job that starts at once uses no allowance.
 _SHORT_JOB, _AT_ONCE = HOUR, 10 * MINUTE
+# Grid'5000's production nodes have a queue for each priority, with its longest walltime.
+PRIORITY_QUEUES = {"p1": 168 * HOUR, "p2": 96 * HOUR, "p3": 48 * HOUR, "p4": 24 * HOUR}
+PRODUCTION_QUEUES = frozenset({"abaca", "production", *PRIORITY_QUEUES})
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,12 @@ class Policy:
 
     def for_job(self, queue: str | None, besteffort: bool) -> "Policy":
         exempt = besteffort or queue in self.batch_queues
-        return replace(self, night_rule=False) if exempt else self
+        policy = replace(self, night_rule=False) if exempt else self
+        if queue in self.batch_queues and queue in PRIORITY_QUEUES:
+            limit = PRIORITY_QUEUES[queue]
+            policy = replace(policy, max_walltime=min(limit, self.max_walltime or limit))
+        # The first priority may reserve.
+        return replace(policy, batch_queues=self.batch_queues - {"p1"})
 
     def broken_rule(self, window: Period, submitted: int) -> str | None:
         """The rule, other than the allowance, that forbids this window to a job submitted then."""
@@ -74,7 +82,7 @@ GRID5000 = Policy(
     max_walltime=168 * HOUR,
     max_reservations=2,
     imminent=HOUR,
-    batch_queues=frozenset({"abaca", "production"}),
+    batch_queues=PRODUCTION_QUEUES,
 )
 _ACCESS_LEVELS = {
     "gold": GRID5000,

@@ -2,17 +2,11 @@
 
 import json
 import os
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dask_oarnight.errors import OARNightError
-
 HOST = os.uname().nodename
-# No holder needs this long, so an older claim from another host was left by a dead process.
-_CLAIM_LIFETIME = 900
 
 
 def private_opener(path: str, flags: int) -> int:
@@ -33,6 +27,12 @@ def publish(path: Path, content: str) -> None:
 
 def publish_json(path: Path, content: Any) -> None:
     publish(path, json.dumps(content))
+
+
+def see_new_files(directory: Path) -> None:
+    """NFS hides a new file, for up to a minute, from a client that has looked for it. Opening its folder ends that."""
+    with suppress(OSError):  # What is read next says what is wrong.
+        os.close(os.open(directory, os.O_RDONLY))
 
 
 def read_bytes(path: str | Path) -> bytes:
@@ -65,46 +65,3 @@ def first_to_mark(path: Path, owner: str = HOST) -> bool:
     except FileExistsError:
         return False
     return True
-
-
-def _latest_claim(directory: Path) -> int:
-    return max((int(name) for name in os.listdir(directory) if name.isdigit()), default=0)
-
-
-def _is_held(claim_path: Path) -> bool:
-    try:
-        host, pid, since = os.readlink(claim_path).split()
-        if host == HOST:
-            os.kill(int(pid), 0)
-    except (OSError, ValueError):
-        return False
-    return time.time() - float(since) < _CLAIM_LIFETIME
-
-
-def is_claimed(directory: Path) -> bool:
-    return directory.is_dir() and _is_held(directory / str(_latest_claim(directory)))
-
-
-@contextmanager
-def claim(directory: Path, patience: float = 180) -> Iterator[None]:
-    """Keep other processes out. Claims are numbered, so a dead one is passed over and never stolen."""
-    directory.mkdir(exist_ok=True)
-    give_up = time.monotonic() + patience
-    while True:
-        number = _latest_claim(directory) + 1
-        mine = directory / str(number)
-        free = not _is_held(directory / str(number - 1))
-        if free and first_to_mark(mine, f"{HOST} {os.getpid()} {time.time()}"):
-            if _latest_claim(directory) == number:
-                break
-            mine.unlink(missing_ok=True)
-        if time.monotonic() > give_up:
-            raise OARNightError("Another oarnight command is still working on this run. Try again shortly.")
-        time.sleep(0.05)
-    (directory / str(number - 3)).unlink(missing_ok=True)
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            first_to_mark(directory / str(number + 1), "released")
-            (directory / str(number - 2)).unlink(missing_ok=True)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from dask_oarnight import text
 from dask_oarnight.errors import BadInput, DamagedRun
 from dask_oarnight.planning.calendar import named_zone
-from dask_oarnight.runs import files
+from dask_oarnight.runs import claims, files
 from dask_oarnight.runs.history import History
 from dask_oarnight.runs.journal import Journal, read_events
 
@@ -86,12 +86,12 @@ class RunFolder:
     def journal(self, writer: str) -> Journal:
         return Journal(self.path / "events", writer)
 
-    def claim(self) -> AbstractContextManager[None]:
+    def claim(self, patience: float = 180) -> AbstractContextManager[None]:
         """Held by whoever books, cancels or resumes the run."""
-        return files.claim(self.path / "claims")
+        return claims.claim(self.path / "claims", patience)
 
     def is_claimed(self) -> bool:
-        return files.is_claimed(self.path / "claims")
+        return claims.is_claimed(self.path / "claims")
 
     def code(self, version: int) -> Path:
         return self.path / "code" / str(version)

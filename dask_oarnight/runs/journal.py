@@ -9,10 +9,23 @@ from typing import Any
 from dask_oarnight.runs.files import private_opener, read_bytes
 
 Event = dict[str, Any]
+_RESERVE, _RESERVE_SIZE = "journal-reserve", 32 * 1024
 _decode = json.JSONDecoder().decode
 
 
+def _fill(path: Path) -> None:
+    with open(path, "wb", opener=private_opener) as file:
+        file.write(b" " * _RESERVE_SIZE)
+
+
+def set_room_aside(attempt: Path) -> None:
+    """Take disk space, as blank padding, so that the attempt's account can be written on a full disk."""
+    _fill(attempt / _RESERVE)
+
+
 class Journal:
+    """One writer's file of events."""
+
     def __init__(self, directory: Path, writer: str) -> None:
         self._path = directory / f"{writer}-{os.urandom(4).hex()}.jsonl"
         self._unwritten = b""
@@ -32,11 +45,12 @@ class Journal:
         self._size += len(self._unwritten)
         self._unwritten = b""
 
-    def reserve(self, size: int) -> None:
-        """Take disk space now, as blank padding, so that the outcome can be written on a full disk."""
-        with open(private_opener(str(self._path), os.O_WRONLY | os.O_CREAT), "wb") as file:
-            file.seek(self._size)
-            file.write(b" " * size)
+    def take_reserve(self, attempt: Path) -> None:
+        """Write into the room that was set aside by day, or else take some now. Call it first."""
+        try:
+            (attempt / _RESERVE).rename(self._path)
+        except FileNotFoundError:
+            _fill(self._path)
 
     def release(self) -> None:
         """Give back what is left of the reserve."""

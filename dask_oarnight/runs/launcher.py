@@ -15,28 +15,35 @@ from dask_oarnight.request import Request
 from dask_oarnight.runs import files
 
 _TIED_TO_LOGIN_OR_HOST = re.compile(
-    r"(SSH|OAR|OARDO|OARNIGHT|SLURM|PBS|SUDO|DBUS|TMUX|VSCODE|XDG_SESSION|GPG)(_.*)?"
+    r"(SSH|OAR|OARDO|OARNIGHT|SLURM|SRUN|PBS|SUDO|DBUS|TMUX|VSCODE|XDG_SESSION|GPG)(_.*)?"
     r"|DISPLAY|WAYLAND_DISPLAY|XAUTHORITY|XDG_RUNTIME_DIR|KRB5CCNAME|MAIL|TERM|STY|COLUMNS|LINES"
     r"|HOST|HOSTNAME|PWD|OLDPWD|SHLVL|TMPDIR|CUDA_VISIBLE_DEVICES|DASK_SCHEDULER_ADDRESS"
     r"|_|SHELLOPTS|BASHOPTS|UID|EUID|PPID|IFS|OPTIND"
 )
 
+# It sets no variable: the user's environment may hold any name.
 _LAUNCH = """\
 # Usage: launch supervise ATTEMPT | agent ATTEMPT NODE | wake [TAG...]
-run={run}
-role=$1; shift
-case $role in
-supervise) exec >>"$run/attempts/$1/logs/supervisor.log" 2>&1 ;;
-agent) exec >>"$run/attempts/$1/logs/node-$2.log" 2>&1 ;;
+case $1 in
+supervise) exec >>{run}/attempts/"$2"/logs/supervisor.log 2>&1 ;;
+agent) exec >>{run}/attempts/"$2"/logs/node-"$3".log 2>&1 ;;
 esac
 unset BASH_ENV
-. "$run/environment"
+. {run}/environment
 umask {umask:03o}
-python={python}
-[ "$role" = agent ] && python={night_python}
-[ "$role" = wake ] && cd "$run" && exec "$python" -m dask_oarnight.night wake "$run" "$@"
-cd {directory} || exit 1
-exec {shell} "$run/prologue" "$python" -m dask_oarnight.night "$role" "$run" "$@"
+oarnight_start() {{
+    cd {directory} || exit 1
+    exec {shell} {run}/prologue "$@"
+}}
+# The interpreter that booked serves all but the agents, unless this host cannot run it.
+oarnight_booker_runs() (cd {run} && {booker_runs})
+case $1 in
+supervise) shift; oarnight_booker_runs && oarnight_start {python} {night} supervise {run} "$@"
+    oarnight_start {night_python} {night} supervise {run} "$@" ;;
+wake) shift; oarnight_booker_runs && cd {run} && exec {python} {night} wake {run} "$@"
+    oarnight_start {night_python} {night} wake {run} "$@" ;;
+agent) shift; oarnight_start {night_python} {night} agent {run} "$@" ;;
+esac
 """
 
 # Python puts its current folder first on sys.path, where the user's live modules must not be.
@@ -69,7 +76,19 @@ def prologue_shell(request: Request) -> list[str]:
 
 
 def night_python(request: Request) -> str:
+    """For people to read."""
     return os.path.expanduser(request.python) if request.python else sys.executable
+
+
+def python_command(request: Request) -> list[str]:
+    """The words that start the night's interpreter. As in dask-jobqueue, ``python`` may be a shell command."""
+    if not request.python:
+        return [sys.executable]
+    path = os.path.expanduser(request.python)
+    if os.path.lexists(path) or shlex.quote(path) == path:
+        return [path]
+    sets_variables = re.match(r"\s*\w+=", request.python)
+    return ["/bin/sh", "-c", f'exec {"env " if sets_variables else ""}{request.python} "$@"', "python"]
 
 
 def prologue(request: Request, run: Path, environment: Mapping[str, str]) -> str:
@@ -94,11 +113,16 @@ def write(draft: Path, run: Path, request: Request, directory: str) -> None:
         entries = kept["PYTHONPATH"].split(os.pathsep)
         kept["PYTHONPATH"] = os.pathsep.join(os.path.normpath(os.path.join(directory, e)) for e in entries)
     os.umask(umask := os.umask(0o077))
+    python = shlex.quote(sys.executable)
     launch = _LAUNCH.format(
         run=shlex.quote(str(run)),
         umask=umask,
-        python=shlex.quote(sys.executable),
-        night_python=shlex.quote(night_python(request)),
+        python=python,
+        booker_runs=f"{python} -c 'import ssl, psutil, dask_oarnight' 2>/dev/null"
+        if request.python
+        else "true",
+        night_python=shlex.join(python_command(request)),
+        night="-m dask_oarnight.night",
         directory=shlex.quote(directory),
         shell=shlex.join(prologue_shell(request)),
     )

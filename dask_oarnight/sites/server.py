@@ -21,7 +21,6 @@ from dask_oarnight.request import Request
 from dask_oarnight.runs import files
 from dask_oarnight.runs.creation import Campaign
 from dask_oarnight.runs.folder import RunFolder, find
-from dask_oarnight.runs.history import LIVE
 from dask_oarnight.runs.program import Program
 from dask_oarnight.runs.snapshot import Snapshot, signature
 from dask_oarnight.sites import shipment
@@ -130,7 +129,8 @@ class Site:
 
     def resume(self, run_id: str, **options: Any) -> dict[str, Any]:
         folder = find(self._state, run_id)
-        if options["update_code"] and look(folder).status not in LIVE:
+        if options["update_code"]:
+            actions.check_resumable(look(folder), update_code=True)
             self._unpack(run_id)
         return self._booked(*actions.resume(folder, **options))
 

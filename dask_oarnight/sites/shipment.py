@@ -4,10 +4,11 @@ import os
 import shutil
 import tarfile
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from dask_oarnight.errors import OARNightError
+from dask_oarnight.errors import BackendDown, OARNightError
 from dask_oarnight.runs.program import Program
 from dask_oarnight.runs.selection import select
 
@@ -34,18 +35,34 @@ def pack(paths: Iterable[str], output: IO[bytes]) -> None:
 
 def members(stream: IO[bytes]) -> Iterator[tuple[str, tarfile.TarInfo, IO[bytes]]]:
     """Each plain file of the archive, with the absolute path that it had."""
-    with tarfile.open(fileobj=stream, mode="r|") as archive:
+    with _whole(), tarfile.open(fileobj=stream, mode="r|") as archive:
         for member in archive:
             if ".." in member.name.split("/"):
                 raise OARNightError(f"The archive holds a path that leaves its folder: {member.name!r}.")
             if member.isfile() and (content := archive.extractfile(member)):
                 yield "/" + member.name.lstrip("/"), member, content
+        # tarfile takes a stream that stops between two files for one that has its closing block.
+        if archive.fileobj.tell() < archive.offset + tarfile.BLOCKSIZE:
+            raise tarfile.ReadError
+
+
+@contextmanager
+def _whole() -> Iterator[None]:
+    try:
+        yield
+    except tarfile.ReadError:
+        raise BackendDown("The transfer ended early, so files are missing. Run the command again.") from None
 
 
 def write(target: str, member: tarfile.TarInfo, content: IO[bytes]) -> None:
     os.makedirs(os.path.dirname(target), exist_ok=True)
-    with open(target, "wb") as file:
-        shutil.copyfileobj(content, file)
+    draft = Path(f"{target}.oarnight-part")
+    try:
+        with _whole(), draft.open("wb") as file:
+            shutil.copyfileobj(content, file)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
     os.chmod(target, member.mode & 0o755 | 0o600)
     os.utime(target, (member.mtime, member.mtime))
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from support.pbs_stand_in import CAPTURES, captured
 
-from dask_oarnight.backends.base import Node, OverLimit
+from dask_oarnight.backends.base import Node, NotSent, OverLimit
 from dask_oarnight.backends.pbs import PbsBackend, answers
 from dask_oarnight.backends.queueing import Machine
 from dask_oarnight.errors import BackendDown, BadInput, Refused
@@ -66,8 +66,8 @@ def test_the_vnodes_of_a_host_add_up():
     assert answers.machines(json.dumps(listing), None) == [Machine("node1", 4, 2 * 24681184 * 1024, 1)]
 
 
-def test_whole_nodes_of_unknown_size_are_refused(torque, submission):
-    with pytest.raises(Refused, match=r"pbsnodes.*Give cores"):
+def test_whole_nodes_of_unknown_size_are_not_submitted(torque, submission):
+    with pytest.raises(NotSent, match=r"pbsnodes.*Give cores"):
         torque.submit(submission())
 
 
@@ -128,7 +128,31 @@ def test_unescaped_variables_do_not_spoil_the_record():
 
 def test_an_unknown_job_does_not_hide_the_others(openpbs, commands):
     commands.answer("qstat -f *", captured("openpbs/history-off.txt", "qstat -f -F json 9999.front 96.front"))
-    assert list(openpbs.query(["9999.front", "96.front.site"])) == ["96.front.site"]
+    jobs = openpbs.query(["9999.front", "96.front.site", "999.front"])
+    assert [job.phase for job in jobs.values()] == ["ended", "waiting", "unknown"]
+
+
+@pytest.mark.parametrize(("deleter", "is_deletion"), [("alice", True), ("Scheduler", False), (None, False)])
+def test_a_sigterm_is_a_qdel_only_if_the_server_names_the_user(
+    openpbs, commands, monkeypatch, deleter, is_deletion
+):
+    monkeypatch.setattr("dask_oarnight.backends.pbs.user_name", lambda: "alice")
+    listing = json.loads((CAPTURES / "openpbs/qstat-running.json").read_text())
+    listing["Jobs"]["129.front"]["comment"] += f" and terminated by {deleter}@front" if deleter else ""
+    commands.answer("qstat -f *", stdout=json.dumps(listing))
+    assert openpbs.was_deleted("129.front") is is_deletion
+
+
+def test_a_gpu_comes_with_its_share_of_the_cores(openpbs, commands, submission):
+    listing = json.loads((CAPTURES / "openpbs/pbsnodes.json").read_text())
+    listing["nodes"]["node2"]["resources_available"] |= {"ncpus": 32, "ngpus": 4}
+    commands.answer("pbsnodes -a -F json", stdout=json.dumps(listing))
+    assert "-l select=1:ncpus=8:ompthreads=1:ngpus=1" in header(openpbs, submission(gpus=1))
+
+
+def test_the_server_names_the_cluster(openpbs, commands):
+    commands.answer("qstat -B -f -F json", stdout=(CAPTURES / "openpbs/qstat-server.json").read_text())
+    assert openpbs.identity() == "front"
 
 
 def test_history_is_asked_for_a_finished_job(openpbs, commands):
@@ -178,4 +202,4 @@ def test_behind_moab_its_own_commands_are_used(torque, commands, submission):
     torque.cancel("9999")
     assert commands.calls[-1] == "canceljob 9999"
     commands.answer("checkjob 9999", stderr="ERROR:  invalid job specified: 9999\n", code=1)
-    assert torque.query(["9999"]) == {}
+    assert torque.query(["9999"])["9999"].phase == "ended"

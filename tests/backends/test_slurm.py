@@ -1,10 +1,13 @@
-"""Slurm's rarer answers, which three nodes with no database cannot give. They follow its manual pages."""
+"""Slurm's rarer answers, which the testbeds cannot give. They follow its source and its manual pages."""
+
+import re
 
 import pytest
 
 from dask_oarnight.backends.base import Node, OverLimit
 from dask_oarnight.backends.slurm import SlurmBackend, answers
 from dask_oarnight.errors import BackendDown, BadInput, Refused
+from dask_oarnight.request import Request
 
 
 def header(submission):
@@ -23,7 +26,9 @@ def test_extra_directives_join_or_replace_ours(commands, submission):
     assert [option for option in found if "gres" in option] == ["--gres=gpu:a100:2"]
 
 
-@pytest.mark.parametrize("directive", ["-t10", "--dead=now", "--requeue", "--qos x -p y"])
+@pytest.mark.parametrize(
+    "directive", ["-t10", "--dead=now", "--requeue", "--qos x -p y", "-Mother", "--cluster-constraint=x"]
+)
 def test_directives_that_fight_the_booking_are_refused(commands, submission, directive):
     with pytest.raises(BadInput, match="would fight"):
         SlurmBackend().check(submission(job_extra_directives=directive).request)
@@ -60,12 +65,70 @@ def test_endings_come_from_the_queue_and_then_from_accounting(commands):
     commands.answer(
         "sacct *", stdout="6|CANCELLED by 7|None|6|0:0|a\n7|NODE_FAIL|5|6|1:0|a\n8|RUNNING|5|Unknown|0:0|a"
     )
+    commands.answer("scontrol *", stderr="slurm_load_jobs error: Invalid job id specified\n", code=1)
     jobs = SlurmBackend().query(list("12345678"))
+    assert jobs.pop("8").reason == "Slurm no longer knows job 8."
     waiting = jobs.pop("5")
     assert (waiting.phase, waiting.start) == ("waiting", None)
     statuses = ["FAILED", "INTERRUPTED", "FAILED", "TIMED_OUT", "CANCELLED", "INTERRUPTED"]
     assert {job.id: job.status for job in jobs.values()} == dict(zip("123467", statuses, strict=True))
     assert (jobs["1"].name, jobs["1"].reason) == ("a|b", "Job 1 exited with status 3 and left no account.")
+
+
+@pytest.mark.parametrize(
+    ("line", "phase", "reason"),
+    [
+        ("1|PENDING|N/A|N/A|0:0|a", "waiting", ""),
+        ("1|EXPEDITING|N/A|N/A||a", "waiting", ""),
+        ("1|RUNNING|5|NONE|0:0|a", "running", ""),
+        ("1|FAILED|5|6|137:0|a", "ended", "status 137"),
+        ("1|FAILED|5|6|0:9|a", "ended", "signal 9"),
+        ("1|HIBERNATING|5|6|0:0|a", "unknown", "'HIBERNATING', is new"),
+        ("", "unknown", ""),
+    ],
+)
+def test_what_other_releases_print_by_their_source(commands, line, phase, reason):
+    commands.answer("squeue *", stdout=line)
+    commands.answer("scontrol *", stdout="JobId=1 JobName=a")
+    job = SlurmBackend().query(["1"])["1"]
+    assert (job.phase, reason in job.reason) == (phase, True)
+
+
+@pytest.mark.parametrize(
+    "line", ["Welcome!", "1|PENDING|soon|N/A|0:0|a", "1|PENDING|N/A|N/A|0/0|a", "1|PENDING"]
+)
+def test_a_line_that_cannot_be_read_is_quoted(commands, line):
+    for command in ("squeue", "sinfo"):
+        commands.answer(f"{command} *", stdout=line)
+    with pytest.raises(BackendDown, match=f"squeue printed '{re.escape(line)}'"):
+        SlurmBackend().query(["1"])
+    with pytest.raises(BackendDown, match=f"sinfo printed '{re.escape(line)}'"):
+        SlurmBackend().planning(Request(), None, ())
+
+
+def test_a_gpu_comes_with_its_share_of_the_cores_unless_they_are_given(commands, submission):
+    commands.answer(
+        "sinfo --all *", stdout="a|hidden|idle|64|1|infinite|gpu:4\nb|hidden|idle|48|1|infinite|gpu:4"
+    )
+    assert "--cpus-per-task=12" in header(submission(gpus=1, queue="hidden"))
+    assert "--cpus-per-task=2" in header(submission(gpus=1, cores=2))
+    assert header(submission(cores=2, memory="1GB", job_cpu=4, job_mem="3G")) >= {
+        "--cpus-per-task=4",
+        "--mem=3G",
+    }
+    assert not any(
+        "per-task" in line for line in header(submission(gpus=1, job_extra_directives="--cpus-per-gpu=3"))
+    )
+
+
+def test_a_skipped_option_stays_out_of_srun_too(commands, submission):
+    job = submission(job_directives_skip="--mem")
+    assert "--mem=0" in SlurmBackend().on_node("n1", ["true"], Request())
+    assert not [
+        word
+        for word in (*header(job), *SlurmBackend().on_node("n1", ["true"], job.request))
+        if "--mem" in word
+    ]
 
 
 def test_a_silent_controller_does_not_end_jobs(commands):

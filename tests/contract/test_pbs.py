@@ -59,6 +59,9 @@ def test_a_deletion_counts_whichever_process_it_reaches_first(testbed, first):
     run = site.submit(script, "--cores", 1, "--max-attempts", 2, "--stop-margin", "10s")
     site.await_file("waiting")
     supervisor, victim = testbed.process("supervise"), until(lambda: testbed.process(first))
+    keeper = supervisor.parent()
+    keeper.suspend()  # The server knows of the deletion, and the test sends its signals.
+    site.run("qdel", site.folder(run).history().current.job_id)
     victim.terminate()
     victim.wait(60)  # Until the supervisor has reaped it.
     supervisor.terminate()
@@ -87,7 +90,8 @@ def test_nodes_that_end_with_their_job_are_not_called_lost(testbed):
     agent.wait(60)
     site.write("agent gone")
 
-    site.finish(run, "CANCELLED")
+    # With no qdel, that SIGTERM is a pre-emption or a shutdown, after which a run may go on.
+    site.finish(run, "INTERRUPTED")
     assert site.folder(run).history().attempt(1).node_troubles == []
 
 

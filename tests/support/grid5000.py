@@ -36,7 +36,8 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
         path, query = url.path.removeprefix("/stable"), dict(parse_qsl(url.query))
         self.server.seen.append((self.command, path, body))
-        if reply := self.server.answer(self.command, path, query, body):
+        is_admitted = self.server.admits(self.headers)
+        if reply := self.server.answer(self.command, path, query, body) if is_admitted else (401, "Who?"):
             status, content = reply
             if isinstance(content, list):
                 offset, limit = (
@@ -64,6 +65,9 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.sites, self.seen, self.replies = sites, [], {}
         self.uri = f"http://127.0.0.1:{self.server_port}/stable"
+
+    def admits(self, headers):
+        return True
 
     def answer(self, verb, path, query, body):
         if reply := self.replies.get((verb, path)):

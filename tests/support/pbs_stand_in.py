@@ -2,12 +2,13 @@
 
 Its answers are the captures of real servers, with our job's values filled in, and it really runs the jobs.
 It follows the default settings: nodes may not submit, OpenPBS keeps no history, and Torque gives no grace.
-No capture holds qselect or Torque's ``pbsnodes -x``.
+No capture holds qselect, Torque's ``pbsnodes -x`` and ``qstat -B``, or a job while it is being deleted.
 """
 
 import getopt
 import json
 import os
+import pwd
 import re
 import signal
 import subprocess
@@ -53,6 +54,9 @@ class Server:
 
     def live(self):
         return {job_id: job for job_id, job in self.jobs().items() if job["state"] != "C"}
+
+    def is_deleted(self, job_id):
+        return (self.spool / f"{job_id}.deleted").exists()
 
     def save(self, job_id, job):
         (self.spool / f"{job_id}.new").write_text(json.dumps(job))
@@ -139,13 +143,16 @@ class Server:
     def qstat(self, *words):
         if words == ("--version",):
             self.replay(*[("version.txt", "qstat --version")] * 2)
+        if words[0] == "-B":
+            print((CAPTURES / "openpbs/qstat-server.json").read_text() if self.is_pro else "Server: front")
+            return
         form = ("-f", "-F", "json") if self.is_pro else ("-f", "-x")
         assert words[: len(form)] == form, words
         known, asked = self.live() if self.is_pro else self.jobs(), words[len(form) :]
         found = {job_id: known[job_id] for job_id in asked if job_id in known}
         if self.is_pro:
             answer = json.loads(captured("openpbs/history-off.txt", "qstat -f -F json 9999.front").stdout)
-            records = {job_id: _pro_record(job) for job_id, job in found.items()}
+            records = {job_id: _pro_record(job, self.is_deleted(job_id)) for job_id, job in found.items()}
             print(json.dumps(answer | ({"Jobs": records} if records else {}), indent="\t"))
         else:
             print("".join(_torque_record(*item) for item in found.items()), end="")
@@ -197,13 +204,17 @@ def _signal_session(session, number):
                 os.kill(pid, number)
 
 
-def _pro_record(job):
+def _pro_record(job, is_deleted):
     running = job["state"] == "R"
     capture = CAPTURES / f"openpbs/qstat-{'running' if running else 'waiting'}.json"
     (record,) = json.loads(capture.read_text())["Jobs"].values()
     record |= {"Job_Name": job["name"], "job_state": job["state"]}
     record["Resource_List"]["walltime"] = job["walltime"]
     record.pop("Execution_Time", None)
+    if is_deleted:
+        record["comment"] = (
+            f"{record.get('comment')} and terminated by {pwd.getpwuid(os.getuid()).pw_name}@front"
+        )
     if running:
         record["stime"] = time.ctime(job["start"])
         record["exec_host"] = "+".join(f"{host}/0*{job['cores']}" for host in job["hosts"])

@@ -12,8 +12,10 @@ from dask_oarnight import config
 from dask_oarnight.backends.base import Busy, OverLimit, Submission, Window
 from dask_oarnight.backends.grid5000 import Grid5000Backend, translation
 from dask_oarnight.backends.oar import OarBackend
+from dask_oarnight.backends.oar.api import Unauthorized
 from dask_oarnight.errors import BackendDown, BadInput, Elsewhere, Refused
 from dask_oarnight.planning.calendar import Period
+from dask_oarnight.planning.policy import load_policy
 
 CAPTURES = Path(__file__).parents[1] / "fixtures/grid5000-api"
 JOBS = "/sites/nancy/jobs"
@@ -24,6 +26,11 @@ SITES = {
         "grue": ({"queues": ["abaca", "admin"]}, [node("grue-1", fast="ib0", gpus=4)]),
         "arm": ({"exotic": True}, [node("arm-1", platform="riscv64")]),
         "rare": ({"exotic": True}, [node("rare-1", fast="ib0"), node("rare-2")]),
+        "short": (
+            {"queues": ["abaca"]},
+            [node("short-1", fast="ib0") | {"supported_job_types": {"max_walltime": 14400}}],
+        ),
+        "new": ({"queues": ["testing"]}, [node("new-1")]),
     },
     "lyon": {"nova": ({}, [node("nova-1")])},
 }
@@ -93,8 +100,8 @@ OAR_REFUSALS = [
         *((f"oar-2.5.10/{name}", *rest) for name, *rest in OAR_REFUSALS),
         ("post-bad-date", Refused, "Syntax error"),
         ("post-bad-date-integer", Refused, "400"),
-        ("post-anonymous", Refused, "username and password"),
-        ("post-unknown-identity", Refused, "username and password"),
+        ("post-anonymous", Unauthorized, "username and password"),
+        ("post-unknown-identity", Unauthorized, "username and password"),
     ],
 )
 def test_each_captured_refusal_is_posted_once(api, backend, name, error, words):
@@ -144,7 +151,11 @@ def test_a_list_of_more_than_fifty_jobs(api, backend):
     waiting = captured("job-waiting-reservation")[1]
     api.replies["GET", JOBS] = 200, [waiting | {"uid": uid} for uid in range(130, 0, -1)]
     assert len(backend.own_jobs()) == 130
-    assert backend.query({"3", "120", "999"}).keys() == {"3", "120"}
+    assert [job.phase for job in backend.query(["3", "120", "999"]).values()] == [
+        "waiting",
+        "waiting",
+        "unknown",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -203,6 +214,55 @@ def test_defaults_follow_the_hardware(api, either):
         settled(cluster="nova")
     with pytest.raises(Refused, match="Did you mean 'gros'"):
         settled(cluster="gross")
+
+
+def test_two_clusters_may_not_share_their_fabric(either):
+    settled, notes = either.settle(request(nodes="grue:1,short:1"))
+    assert settled.interface is None
+    assert "uses Ethernet" in notes[-1]
+
+
+@pytest.mark.parametrize("properties", ["grue", "cluster=grue", " cluster = 'grue'"])
+def test_a_short_form_names_its_cluster(either, properties):
+    settled, _ = either.settle(request(properties=properties))
+    assert (settled.cluster, settled.properties, settled.queue) == ("grue", None, "abaca")
+
+
+def test_a_site_with_no_clusters_is_passed_over(api, either):
+    api.replies["GET", "/sites"] = 200, [{"uid": name} for name in ("bordeaux", "lyon")]
+    with pytest.raises(Elsewhere, match="site='lyon'"):
+        either.settle(request(cluster="nova"))
+
+
+def test_the_testing_queue_is_not_chosen_silently(either):
+    assert "only in the testing queue" in either.settle(request(cluster="new"))[1][-1]
+
+
+def test_a_nodes_longest_walltime_and_a_prioritys(either):
+    settled, _ = either.settle(request(cluster="short"))
+    assert load_policy(settled.policy).max_walltime == 4 * 3600
+    with pytest.raises(Refused, match="4 h at most"):
+        either.settle(request(cluster="short", walltime="5h"))
+    settled, _ = either.settle(request(queue="p3", walltime="5h"))
+    policy = load_policy(settled.policy, "grid5000").for_job(settled.queue, besteffort=False)
+    assert (policy.night_rule, policy.max_walltime, "p3" in policy.batch_queues) == (False, 48 * 3600, True)
+    assert "p1" not in policy.for_job("p1", besteffort=False).batch_queues
+
+
+def test_nodes_of_another_architecture_take_their_own_python(either):
+    either.settle(request(cluster="arm", python="/arm/bin/python"))
+    assert either.has_foreign_nodes()
+    either.settle(request(cluster="gros", python="/arm/bin/python"))
+    assert not either.has_foreign_nodes()
+
+
+@pytest.mark.parametrize("knows_frontend_users", [True, False])
+def test_on_a_frontend_a_stale_password_is_only_a_note(api, monkeypatch, knows_frontend_users):
+    monkeypatch.setattr(OarBackend, "_domain", ["fnancy", "nancy", "grid5000", "fr"])
+    api.admits = lambda headers: knows_frontend_users and "Authorization" not in headers
+    settled, notes = OarBackend().settle(request(cluster="grue"))
+    assert settled.queue == ("abaca" if knows_frontend_users else "default")
+    assert "Check username and password" in notes[-1]
 
 
 def test_an_unknown_site(api, backend):

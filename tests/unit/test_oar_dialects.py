@@ -141,7 +141,7 @@ def test_oar_3_hides_a_deleted_job_from_its_full_listing(monkeypatch):
         "-s": subprocess.CompletedProcess([], 0, '{"5": "Error"}', ""),
         "-e": captured("oar3/oarstat-events-json"),
     }
-    monkeypatch.setattr(oar, "call", lambda command, *_: replies[command[1]])
+    monkeypatch.setattr(oar, "call", lambda command, *_: replies[command[2]])
     monkeypatch.setattr(oar, "user_name", lambda: "alice")
     job = oar.OarBackend().query(["5"])["5"]
     assert (job.phase, job.status, job.reason) == (

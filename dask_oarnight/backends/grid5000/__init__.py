@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from dask_oarnight.backends.base import Job, Submission
+from dask_oarnight.backends.base import Job, Submission, reading
 from dask_oarnight.backends.grid5000 import translation
 from dask_oarnight.backends.oar import OarBackend, answers
 from dask_oarnight.backends.oar.api import HttpError
@@ -18,6 +18,11 @@ from dask_oarnight.request import Request
 
 # After a POST with no answer: how often to look for its job, and how many times to post in all.
 _LOOKUPS, _POSTS = 4, 2
+
+
+def _job(record: dict[str, Any]) -> Job:
+    with reading("Grid'5000's API", record):
+        return translation.job(record)
 
 
 class Grid5000Backend(OarBackend):
@@ -32,6 +37,9 @@ class Grid5000Backend(OarBackend):
 
     def version(self) -> str:
         return "API"
+
+    def identity(self) -> str:
+        return f"Grid'5000 {self.site()}"
 
     @property
     def _jobs(self) -> str:
@@ -48,7 +56,7 @@ class Grid5000Backend(OarBackend):
                 f"{self.named_site} does not share this site's home. Give it an ssh host, and run 'oarnight setup'."
             )
         try:
-            return self._hardware.settle(request)
+            return self._hardware.settle(self._unreserved_if_night(request))
         except HttpError as error:
             if error.status == 404:
                 raise Refused(f"Grid'5000 has no site {self.site()!r}. Name one with site=.") from None
@@ -61,14 +69,17 @@ class Grid5000Backend(OarBackend):
     def planning(self, request: Request, period: Period, excluded: Collection[str]) -> Planning:
         status = self._api.get(f"/sites/{self.site()}/status", disks="no", vlans="no", subnets="no")
         descriptions = {name: self._hardware.nodes(name) for name in self._hardware.candidates(request)}
-        return translation.planning(status, descriptions, request, excluded, self._api.user)
+        with reading("Grid'5000's API", status):
+            return translation.planning(status, descriptions, request, excluded, self._api.user)
 
     def submit(self, submission: Submission) -> str:
         zone = named_zone("Europe/Paris")
         body = translation.job_request(submission, zone, time.time())
         for _ in range(_POSTS):
             try:
-                return str(self._api.request("POST", self._jobs, body)["uid"])
+                accepted = self._api.request("POST", self._jobs, body)
+                with reading("Grid'5000's API", accepted):
+                    return str(accepted["uid"])
             except BackendDown as error:
                 doubt = error
             if isinstance(doubt, HttpError) and doubt.oars_words:
@@ -96,15 +107,17 @@ class Grid5000Backend(OarBackend):
 
     def query(self, job_ids: Collection[str]) -> dict[str, Job]:
         jobs, oldest = {}, min(map(int, job_ids))
-        for record in self._own():
-            if str(record["uid"]) in job_ids:
-                jobs[str(record["uid"])] = translation.job(record)
-            if record["uid"] <= oldest:
+        for job in map(_job, self._own()):
+            jobs[job.id] = job
+            if int(job.id) <= oldest:
                 break
-        return jobs
+        return {job_id: jobs.get(job_id) or Job.unlisted(job_id) for job_id in job_ids}
 
     def own_jobs(self) -> list[Job]:
-        return list(map(translation.job, self._own(state="waiting,hold,launching,running,suspended")))
+        return list(map(_job, self._own(state="waiting,hold,launching,running,suspended")))
+
+    def visible_jobs(self) -> list[Job]:
+        return self.own_jobs()
 
     def cancel(self, job_id: str) -> None:
         try:

@@ -25,13 +25,7 @@ _FIELDS = {
     "--checkpoint": "checkpoint",
     "--notify": "notify",
 }
-_STATES = {
-    "terminated": "Terminated",
-    "error": "Error",
-    "waiting": "Waiting",
-    "hold": "Hold",
-    "toackreservation": "Waiting",
-}
+_STATES = {state.lower(): state for state in answers.STATES}
 
 
 def check(request: Request) -> None:
@@ -80,7 +74,7 @@ def job_request(submission: Submission, zone: tzinfo, now: float) -> dict[str, A
 
 
 def job(record: Record) -> Job:
-    state = _STATES.get(record["state"].lower().replace("_", ""), "Running")
+    state = _STATES.get(record["state"].lower().replace("_", ""), record["state"])
     as_oar = {
         **record,
         "state": state,
@@ -124,6 +118,7 @@ def planning(
                     )
                     held.cores_by_cluster[cluster] += cores
         fits = cores >= (request.cores or 0) and gpus >= (request.gpus or 0)
+        fits &= answers.allows_walltime(node.get("supported_job_types", {}), request.walltime)
         if fits and state["hard"] != "dead" and name not in excluded:
             share = cores * request.gpus / gpus if request.gpus else request.cores or cores
             hosts.append(Host(name, cluster, [bookings], share))

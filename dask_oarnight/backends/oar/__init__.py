@@ -5,7 +5,7 @@ import re
 import shutil
 import socket
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import timezone
 from functools import cached_property
@@ -15,24 +15,32 @@ from typing import Any
 from dask_oarnight import text
 from dask_oarnight.backends.base import (
     CANCEL_SIGNAL,
+    SUBMISSION_PATIENCE,
     Allocation,
     Backend,
+    Fallback,
     Job,
     Silent,
     Submission,
+    Unreadable,
     call,
+    reading,
+    refuse_job_mem,
     user_name,
 )
-from dask_oarnight.backends.oar import answers, commands
-from dask_oarnight.backends.oar.api import Api
-from dask_oarnight.backends.oar.platform import PRODUCTION_QUEUES, Hardware
-from dask_oarnight.errors import BackendDown, OARNightError, Refused
+from dask_oarnight.backends.oar import answers, commands, fallbacks
+from dask_oarnight.backends.oar.api import Api, Unauthorized
+from dask_oarnight.backends.oar.platform import Hardware
+from dask_oarnight.errors import BackendDown, BadInput, OARNightError, Refused
 from dask_oarnight.planning.calendar import Period, named_zone
+from dask_oarnight.planning.policy import PRODUCTION_QUEUES
 from dask_oarnight.planning.slots import Planning
 from dask_oarnight.request import Request
 
 _OAR_SSHD_PORT = 6667
-_SUBMISSION_TIMEOUT = 300
+# Its first core stays the same when nodes are added or retired.
+_FIRST_CORE = "resource_id = (SELECT MIN(resource_id) FROM resources WHERE type = 'default')"
+_SSH_FAILURE = 255
 
 
 def _environment(**changes: str) -> dict[str, str]:
@@ -41,24 +49,53 @@ def _environment(**changes: str) -> dict[str, str]:
     return kept | {"PWD": "/"} | changes
 
 
-def _ask(*command: str) -> Any:
+def _output(*command: str) -> str:
     result = call(command, _environment())
-    try:
-        if result.returncode == 0:
-            return answers.parse_json(result.stdout)
-    except ValueError:
-        pass
-    raise BackendDown(f"{command[0]} failed: {answers.words_of(result)[:300] or 'it printed nothing'}")
+    if result.returncode:
+        raise BackendDown(f"{command[0]} failed: {answers.words_of(result)[:300] or 'it printed nothing'}")
+    return result.stdout
+
+
+def _records(*selection: str) -> dict[str, Any]:
+    """By job id."""
+    output = _output("oarstat", "-J", *selection)
+    with reading("oarstat", output):
+        return dict(answers.parse_json(output).items())
+
+
+def _resources(*selection: str) -> dict[int, answers.Record]:
+    output = _output("oarnodes", "-J", *selection)
+    if not output.strip():  # With no match it prints "{}".
+        raise Unreadable("oarnodes", output)
+    with reading("oarnodes", output):
+        return answers.resource_table(answers.parse_json(output))
+
+
+def _jobs(records: Mapping[str, Any]) -> dict[str, Job]:
+    jobs = {}
+    for job_id, record in records.items():
+        with reading("oarstat", record):
+            jobs[job_id] = answers.job(job_id, record)
+    return jobs
 
 
 def _selecting(job_ids: Collection[str]) -> list[str]:
     return [word for job_id in sorted(job_ids) for word in ("-j", job_id)]
 
 
+def _is_admitted(resource: answers.Record, request: Request) -> bool:
+    """Grid'5000's admission rules add these conditions to every request."""
+    if resource.get("exotic") == "YES" and "exotic" not in commands.job_types(request):
+        return False
+    if request.booking == "besteffort":
+        return True
+    other_queue = "NO" if request.queue in PRODUCTION_QUEUES else "YES"
+    return resource.get("production") != other_queue and answers.allows_walltime(resource, request.walltime)
+
+
 class OarBackend(Backend):
     name = "oar"
     title = "OAR"
-    remembers_jobs = True
 
     @cached_property
     def _domain(self) -> list[str]:
@@ -66,13 +103,17 @@ class OarBackend(Backend):
 
     @cached_property
     def _version(self) -> str:
-        result = call(["oarstat", "-V"], _environment())
-        if match := re.search(r"version : (\S+)", result.stdout):
-            return match[1]
-        raise BackendDown(f"oarstat -V failed: {answers.words_of(result)}")
+        return answers.version(_output("oarstat", "-V"))
 
     def version(self) -> str:
         return self._version
+
+    def identity(self) -> str:
+        if self._site_by_host_name:
+            return f"Grid'5000 {self._site_by_host_name}"
+        cores = _resources("--sql", _FIRST_CORE)
+        with reading("oarnodes", cores):
+            return f"the OAR of {cores[min(cores)]['network_address']}"
 
     @property
     def _site_by_host_name(self) -> str | None:
@@ -93,15 +134,39 @@ class OarBackend(Backend):
         return Hardware(self._api, self.site())
 
     def settle(self, request: Request) -> tuple[Request, list[str]]:
+        request = self._unreserved_if_night(request)
         if not self.platform():
             return request, []
         try:
-            return self._hardware.settle(request)
-        except BackendDown as error:
+            return self._settle_on_platform(request)
+        except (BackendDown, BadInput, Unauthorized) as error:
+            # oarsub needs no API.
             queue = request.queue or (None if request.booking == "besteffort" else "default")
             return replace(request, queue=queue), [f"The site's hardware was not checked. {error}"]
 
+    @staticmethod
+    def _unreserved_if_night(request: Request) -> Request:
+        is_night = commands.night_type(request) and request.booking == "auto"
+        return replace(request, booking="batch") if is_night else request
+
+    def _settle_on_platform(self, request: Request) -> tuple[Request, list[str]]:
+        try:
+            return self._hardware.settle(request)
+        except Unauthorized as error:
+            # The API knows a frontend's users without a password.
+            self._api.forget_password()
+            settled, notes = self._hardware.settle(request)
+            return settled, [*notes, f"{error} It was asked without them."]
+
+    def has_foreign_nodes(self) -> bool:
+        return "_hardware" in vars(self) and self._hardware.is_foreign
+
+    def moves_job(self, request: Request) -> bool | None:
+        own_type = commands.night_type(request)
+        return own_type == "night" if own_type else None
+
     def check(self, request: Request) -> list[str]:
+        refuse_job_mem(request, self.title)
         commands.job_types(request)
         commands.job_filter(request)
         notes = []
@@ -114,42 +179,39 @@ class OarBackend(Backend):
         return notes
 
     def planning(self, request: Request, period: Period, excluded: Collection[str]) -> Planning:
-        zone, blind, jobs = named_zone(None), None, []
+        blind = None
         try:
-            gantt = _ask("oarstat", "-J", "--gantt", ",".join(commands.date(t, zone) for t in period))
-            resources, jobs = answers.resource_table(gantt["resources"]), list(gantt["jobs"].values())
-            if not all(job.keys() >= answers.PLANNING_KEYS for job in jobs):
-                raise KeyError
+            resources, jobs = self._gantt(period)
         except Silent:
             raise
-        except (BackendDown, KeyError, TypeError) as error:
-            blind = (
-                str(error)
-                if isinstance(error, BackendDown)
-                else "this OAR does not say which nodes jobs hold"
-            )
-            resources, jobs = answers.resource_table(_ask("oarnodes", "-J")), []
-        matching: Collection[int] = resources
-        if condition := commands.node_filter(request, excluded):
-            try:
-                matching = answers.resource_table(_ask("oarnodes", "-J", "--sql", condition))
-            except BackendDown as error:
-                raise Refused(
-                    f"OAR cannot apply the filter {condition!r}. Check properties. {error}"
-                ) from None
+        except BackendDown as error:
+            resources, jobs, blind = _resources(), [], str(error)
+        own = commands.own_filter(request) or ""
+        is_short = commands.has_short_form(own)
+        if is_short:
+            jobs, blind = [], f"only oarsub can tell which nodes {own!r} means"
+        condition = commands.node_filter(request, excluded, with_own=not is_short)
+        matching = _resources("--sql", condition) if condition else resources
         # OAR 2 answers a filter that it cannot parse as one that matches nothing.
-        if not matching and (own := request.properties or " ".join(commands.extras(request).conditions)):
+        if not matching and own and not is_short:
             raise Refused(f"No node matches {condition!r}. Check {own!r} against what 'oarnodes' lists.")
-        # Grid'5000's admission rules add these conditions to every request.
-        exotic, production = "exotic" in commands.job_types(request), request.queue in PRODUCTION_QUEUES
-        matching = {
-            number
-            for number, resource in resources.items()
-            if number in matching and (exotic or resource.get("exotic") != "YES")
-            if request.booking == "besteffort"
-            or resource.get("production") != ("NO" if production else "YES")
-        }
-        return answers.planning(resources, jobs, matching, commands.node_share(request), user_name(), blind)
+        with reading("oarnodes", resources):
+            admitted = {number for number in matching if _is_admitted(resources.get(number, {}), request)}
+            return answers.planning(
+                resources, jobs, admitted, commands.node_share(request), user_name(), blind
+            )
+
+    @staticmethod
+    def _gantt(period: Period) -> tuple[dict[int, answers.Record], list[answers.Record]]:
+        """The resources, and the jobs that hold them."""
+        gantt = _records("--gantt", ",".join(commands.date(moment, named_zone(None)) for moment in period))
+        if "resources" not in gantt:
+            raise BackendDown("this OAR does not say which nodes jobs hold")
+        with reading("oarstat --gantt", gantt):
+            resources, jobs = answers.resource_table(gantt["resources"]), list(gantt["jobs"].values())
+            if not all(job.keys() >= answers.PLANNING_KEYS for job in jobs):
+                raise BackendDown("this OAR does not say which nodes jobs hold")
+        return resources, jobs
 
     def header(self, submission: Submission) -> str:
         options = commands.options(submission, named_zone(None), time.time())
@@ -159,8 +221,8 @@ class OarBackend(Backend):
         zone, window = named_zone(None), submission.window
         options = commands.options(submission, zone, time.time())
         dated = any(option[-1].startswith(("postpone=", "deadline=")) for option in options)
-        if dated and self.version().startswith("3"):
-            raise Refused("OAR 3 cannot hold an unreserved job to a window. Use booking='reserve'.")
+        if dated and self._ignores_dates():
+            raise Refused("OAR 3 has no job type postpone or deadline.")
         in_utc = commands.client_zone(window.start, zone) is timezone.utc
         command = [
             "oarsub",
@@ -168,29 +230,52 @@ class OarBackend(Backend):
             commands.inline_script(submission),
         ]
         environment = _environment(TZ="UTC") if in_utc else _environment()
-        return answers.accepted_job(call(command, environment, _SUBMISSION_TIMEOUT), zone)
+        return answers.accepted_job(call(command, environment, SUBMISSION_PATIENCE), zone)
+
+    def _ignores_dates(self) -> bool:
+        try:
+            return self.version().startswith("3.")
+        except BackendDown:
+            return False  # As it ships, OAR 3 refuses them too.
+
+    def fallbacks(self, refused: Submission, refusal: Refused) -> Iterable[Fallback]:
+        return fallbacks.fallbacks(refused, str(refusal), time.time())
+
+    def accepts_later(self, refused: Submission, refusal: Refused) -> bool:
+        return fallbacks.needs_postponing(refused, str(refusal), time.time())
 
     def query(self, job_ids: Collection[str]) -> dict[str, Job]:
-        records = _ask("oarstat", "-f", "-J", *_selecting(job_ids))
+        records = _records("-f", *_selecting(job_ids))
         # OAR 3 hides a job that was deleted before it ran, and lists events apart.
         if hidden := set(job_ids) - records.keys():
-            states = _ask("oarstat", "-s", "-J", *_selecting(hidden))
-            records |= {job_id: {"state": state, "user": user_name()} for job_id, state in states.items()}
-        if bare := [job_id for job_id, r in records.items() if r["state"] == "Error" and "events" not in r]:
-            events = _ask("oarstat", "-e", "-J", *_selecting(bare))
+            states = _records("-s", *_selecting(hidden))
+            # Only an error is hidden. Another job's absence is a failure, and would cost its exit status.
+            records |= {
+                i: {"state": "Error", "user": user_name()} for i in hidden if states.get(i) == "Error"
+            }
+        with reading("oarstat", records):
+            bare = [
+                i for i, record in records.items() if record["state"] == "Error" and "events" not in record
+            ]
+        if bare:
+            events = _records("-e", *_selecting(bare))
             records |= {job_id: records[job_id] | {"events": events.get(job_id)} for job_id in bare}
-        return {job_id: answers.job(job_id, record) for job_id, record in records.items()}
+        jobs = _jobs(records)
+        # OAR forgets no job, and OAR 2 answers a failed query with nothing.
+        return {job_id: jobs.get(job_id) or Job.unlisted(job_id) for job_id in job_ids}
 
     def own_jobs(self) -> list[Job]:
-        jobs = (answers.job(*item) for item in _ask("oarstat", "-f", "-J", "-u", user_name()).items())
-        return [job for job in jobs if job.phase != "ended"]
+        return [job for job in _jobs(_records("-f", "-u", user_name())).values() if job.phase != "ended"]
+
+    def visible_jobs(self) -> list[Job]:
+        return list(_jobs(_records()).values())
 
     def cancel(self, job_id: str) -> None:
         result = call(["oardel", job_id], _environment())
-        if result.returncode and "already killed" not in (words := answers.words_of(result)):
-            job = self.query([job_id]).get(job_id)
-            if job and job.phase != "ended":
-                raise BackendDown(f"oardel {job_id} failed: {words}")
+        words = answers.words_of(result)
+        failed = result.returncode and "already killed" not in words
+        if failed and self.query([job_id])[job_id].phase != "ended":
+            raise BackendDown(f"oardel {job_id} failed: {words}")
 
     def ask_to_stop(self, job_id: str) -> bool:
         return call(["oardel", "-s", CANCEL_SIGNAL.name[3:], job_id], _environment()).returncode == 0
@@ -218,10 +303,13 @@ class OarBackend(Backend):
     @staticmethod
     def _subnets() -> dict[str, object]:
         try:
-            listed = call(["g5k-subnets", "-p"], timeout=10) if shutil.which("g5k-subnets") else None
+            listed = call(["g5k-subnets", "-p"], patience=1 / 6) if shutil.which("g5k-subnets") else None
         except OARNightError:
             return {}
         return {"subnets": listed.stdout.split()} if listed and listed.returncode == 0 else {}
 
-    def on_node(self, node: str, command: Sequence[str]) -> list[str]:
+    def on_node(self, node: str, command: Sequence[str], request: Request) -> list[str]:
         return ["oarsh", node, "exec " + text.shell_line(command)]
+
+    def is_node_fault(self, status: int, output: str) -> bool:
+        return status == _SSH_FAILURE and "ssh: connect to host" in output

@@ -1,4 +1,4 @@
-"""Reads the output of OAR 2.5.9, 2.5.10 and 3. Pure functions."""
+"""Reads the output of OAR 2.5.9 to 2.6, and 3. Pure functions."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime, tzinfo
 from typing import Any
 
-from dask_oarnight.backends.base import Busy, Job, Node, OverLimit, clock_seconds
+from dask_oarnight.backends.base import Busy, Job, Node, OverLimit, Unreadable, clock_seconds
 from dask_oarnight.backends.oar.commands import Share
 from dask_oarnight.errors import BackendDown, Refused
 from dask_oarnight.planning.slots import Host, OwnJob, Planning, Range
@@ -22,6 +22,15 @@ GAP_BEFORE, GAP_AFTER, SHORTEST_GAP = 60, 61, 360
 PLANNING_KEYS = {"state", "start_time", "walltime", "resource_id", "submission_time"}
 _ENDED = ("Terminated", "Error")
 _WAITING = ("Waiting", "Hold", "toAckReservation")
+_RUNNING = ("toLaunch", "Launching", "Running", "Suspended", "Resuming", "Finishing", "toError")
+STATES = (*_WAITING, *_RUNNING, *_ENDED)
+_UNREACHABLE = re.compile(r"connect to (the )?(database|OAR)|executive|connection (refused|timed out)", re.I)
+# How oarsub words a verdict of its own, in one version or another.
+_VERDICT = re.compile(
+    r"ADMISSION RULE\] (?!Set default|Modify resource)|\[ERROR\]|\bERROR ?:|^# Error:|/!\\|OAR_JOB_ID=-"
+    r"|Bad resource request|not enough resources|[Aa]dmission rule|Unknown option|cannot create",
+    re.MULTILINE,
+)
 _CHATTER = re.compile(r"OAR_JOB_ID=|waiting (for )?(validation|approval)|Modify resource description|INFO:")
 _ROUTINE_EVENTS = re.compile(r"SWITCH_INTO|CHECKPOINT|REDUCE|NOTIFICATION|SEND_KILL|FRAG_JOB|SIG|RESUBMIT")
 
@@ -29,6 +38,12 @@ _ROUTINE_EVENTS = re.compile(r"SWITCH_INTO|CHECKPOINT|REDUCE|NOTIFICATION|SEND_K
 def parse_json(output: str) -> Any:
     """OAR 2 prints nothing for no match, and OAR 3 may add colours."""
     return json.loads(re.sub(r"\x1b\[[0-9;]*m", "", output).strip() or "{}", strict=False)
+
+
+def version(output: str) -> str:
+    if match := re.search(r"OAR version ?: *(\d\S*)", output):
+        return match[1]
+    raise Unreadable("oarstat -V", output)
 
 
 def words_of(result: subprocess.CompletedProcess[str]) -> str:
@@ -48,11 +63,11 @@ def accepted_job(result: subprocess.CompletedProcess[str], site_zone: tzinfo) ->
         raise Busy(message, suggested_start(words, site_zone))
     if "cannot have more than" in words:
         raise OverLimit(message)
-    if result.returncode < 0 or re.search(
-        r"connect to (the )?(database|OAR)|executive", words, re.IGNORECASE
-    ):
-        raise BackendDown(message)
-    raise Refused(message)
+    said = f"{result.stdout}\n{result.stderr}"
+    if rejected or (result.returncode > 0 and _VERDICT.search(said) and not _UNREACHABLE.search(words)):
+        raise Refused(message)
+    # The job may exist.
+    raise BackendDown(f"oarsub failed: {words or 'it printed nothing'} (status {result.returncode})")
 
 
 def suggested_start(words: str, site_zone: tzinfo) -> int | None:
@@ -64,6 +79,15 @@ def _first(record: Record, *keys: str) -> int | None:
     return next((int(record[key]) for key in keys if record.get(key) not in (None, 0, "0", "")), None)
 
 
+def _owner(record: Record) -> str | None:
+    """The key depends on the version, and on the site's choice of output format."""
+    return record.get("owner") or record.get("user") or record.get("job_user")
+
+
+def _queue(record: Record) -> str | None:
+    return record.get("queue_name") or record.get("queue")
+
+
 def job(job_id: str, record: Record) -> Job:
     state, name = record["state"], record.get("name")
     start = _first(record, "startTime", "start_time", "scheduledStart", "scheduled_start")
@@ -72,6 +96,8 @@ def job(job_id: str, record: Record) -> Job:
         return Job(
             job_id, name, "ended", start, _first(record, "stopTime", "stop_time"), False, status, reason
         )
+    if state not in _WAITING and state not in _RUNNING:
+        return Job(job_id, name, "unknown", reason=f"Its state, {state!r}, is new to dask-oarnight.")
     end = start + clock_seconds(record["walltime"]) if start and record.get("walltime") else None
     reserved = record.get("reservation") not in (None, "None")
     return Job(job_id, name, "waiting" if state in _WAITING else "running", start, end, reserved)
@@ -95,7 +121,7 @@ def _verdict(job_id: str, record: Record) -> tuple[Status, str]:
         return Status.TIMED_OUT, f"OAR killed job {job_id} at the end of its walltime."
     if "BESTEFFORT_KILL" in events:
         return Status.INTERRUPTED, f"Besteffort job {job_id} was pre-empted by another job."
-    if deleter and deleter[1] == (record.get("owner") or record.get("user") or deleter[1]):
+    if deleter and deleter[1] == (_owner(record) or deleter[1]):
         return Status.CANCELLED, f"Job {job_id} was deleted with oardel by {deleter[1]}."
     if events.keys() & {"WORKING_DIRECTORY", "OUTPUT_FILES", "USER_SHELL"}:
         return Status.FAILED, f"OAR could not launch job {job_id} ({trouble})."
@@ -108,6 +134,11 @@ def _verdict(job_id: str, record: Record) -> tuple[Status, str]:
 def resource_table(output: Any) -> dict[int, Record]:
     records = output.values() if isinstance(output, dict) else output
     return {int(record.get("resource_id") or record["id"]): record for record in records}
+
+
+def allows_walltime(resource: Record, walltime: int | None) -> bool:
+    """Grid'5000 gives some nodes a limit, in seconds. 0 is none."""
+    return not 0 < int(resource.get("max_walltime") or 0) < (walltime or 0)
 
 
 def _is_usable(resource: Record) -> bool:
@@ -134,13 +165,13 @@ def planning(
     bookings: dict[tuple[str, Any], list[Range]] = {part: [] for part in part_of.values()}
     own_jobs = []
     for record in jobs:
-        if record["state"] in _ENDED or "besteffort" in (*record.get("types", ()), record.get("queue_name")):
+        if record["state"] in _ENDED or "besteffort" in (*record.get("types", ()), _queue(record)):
             continue
         start, held = int(record["start_time"]), set(map(int, record["resource_id"]))
         end = start + clock_seconds(record["walltime"])
         for part in {part_of[number] for number in held if number in part_of}:
             bookings[part].append((start, end))
-        if record.get("user") == user and record.get("queue_name") == "default":
+        if _owner(record) == user and _queue(record) == "default":
             by_cluster = Counter(_cluster(cores[number]) for number in held if number in cores)
             own_jobs.append(OwnJob(start, end, int(record["submission_time"]), by_cluster))
 

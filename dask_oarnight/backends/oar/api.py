@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dask_oarnight import text
-from dask_oarnight.backends.base import logger, user_name
+from dask_oarnight.backends.base import logger, reading, user_name
 from dask_oarnight.errors import BackendDown, BadInput, Refused
 
 _KEYS = ("uri", "username", "password", "verify_ssl", "timeout", "sslcert", "sslkey", "ssluser")
@@ -27,6 +27,10 @@ class HttpError(BackendDown):
         super().__init__(
             f"Grid'5000's API answered {status}: {' '.join((self.oars_words or body).split())[:500]}"
         )
+
+
+class Unauthorized(Refused):
+    """The API does not accept the user's name and password."""
 
 
 def _settings(on_platform: bool) -> dict[str, Any]:
@@ -63,6 +67,13 @@ class Api:
         self._settings = _settings(on_platform)
         self.user = str(self._settings.get("username") or user_name())
 
+    def forget_password(self) -> None:
+        self._settings = {
+            key: value for key, value in self._settings.items() if key not in ("username", "password")
+        }
+        self.user = user_name()
+        vars(self).pop("_client", None)
+
     @cached_property
     def _client(self) -> Any:
         import grid5000
@@ -97,7 +108,7 @@ class Api:
         except Grid5000Error as error:
             logger.debug("%s", error)
             if error.response_code in (401, 403):
-                raise Refused(
+                raise Unauthorized(
                     f"Grid'5000's API does not let {self.user} do that ({error.response_code}). "
                     "Check username and password in ~/.python-grid5000.yaml."
                 ) from None
@@ -116,7 +127,9 @@ class Api:
         offset = 0
         while True:
             page = self.get(path, **query, limit=_PAGE, offset=offset)
-            yield from page["items"]
-            offset += len(page["items"])
-            if not page["items"] or offset >= page["total"]:
+            with reading("Grid'5000's API", page):
+                items, total = list(map(dict, page["items"])), int(page["total"])
+            yield from items
+            offset += len(items)
+            if not items or offset >= total:
                 return

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from datetime import datetime, timezone, tzinfo
 
 from dask_oarnight import text
-from dask_oarnight.backends.base import Submission, Window, split_directives
+from dask_oarnight.backends.base import Submission, Window, booked_cores, split_directives
 from dask_oarnight.errors import BadInput
+from dask_oarnight.planning.durations import DAY
 from dask_oarnight.request import Request
 
 _NODE_LEVELS = ("nodes", "node", "host", "network_address")
@@ -37,6 +38,8 @@ _OURS = {
     **dict.fromkeys(("--interactive", "--connect", "--scanscript", "--resubmit"), "plain oarsub"),
     **dict.fromkeys(("--array", "--array-param-file"), "one booking per run"),
 }
+# What we add to a job that a site may refuse. See ``fallbacks``.
+GPU_FILTER, HOOK, DEADLINE, POSTPONE = "gpu", "notify", "deadline", "postpone"
 _ON_FRONTEND = "runs the job's command on the frontend, where Dask must not run"
 _IMPOSSIBLE_TYPES = {"deploy": _ON_FRONTEND, "cosystem": _ON_FRONTEND, "noop": "runs no command"}
 
@@ -62,7 +65,8 @@ def node_share(request: Request) -> Share:
     if not request.resource_spec:
         if request.gpus:
             return Share((("gpu", request.gpus),))
-        return Share((("core", request.cores),) if request.cores else ())
+        cores = booked_cores(request)
+        return Share((("core", cores),) if cores else ())
     spec = request.resource_spec
     match = re.fullmatch(r'\s*"?(?:\{(.*)\})?\s*/?((?:\w+=\d+/?)+)"?\s*', spec)
     if not match:
@@ -109,17 +113,41 @@ def job_types(request: Request) -> list[str]:
     return types
 
 
+def night_type(request: Request) -> str | None:
+    """The user's own ``night`` or ``night=noretry``."""
+    return next((name for name in job_types(request) if name.partition("=")[0] == "night"), None)
+
+
+def has_short_form(condition: str) -> bool:
+    """Whether it has a bare name, as in ``gros`` or ``cluster=gros``, which only admission rules can expand."""
+    unquoted = re.sub(r"'[^']*'", "0", condition)
+    terms = re.split(r"\b(?:and|or)\b", unquoted, flags=re.IGNORECASE)
+    bare_term = any(
+        re.fullmatch(r"[\s(]*(not\s+)?[A-Za-z][\w.-]*[\s)]*", term, re.IGNORECASE) for term in terms
+    )
+    return bare_term or bool(re.search(r"(=|<>|\b(?:in\s*\(|like\s))\s*[A-Za-z]", unquoted, re.IGNORECASE))
+
+
+def own_filter(request: Request) -> str | None:
+    """The conditions that the user wrote."""
+    return _all_of([request.properties, node_share(request).condition, *extras(request).conditions])
+
+
 def _literal(value: str) -> str:
     return "'" + value.replace("'", "''") + "'"
 
 
-def node_filter(request: Request, excluded: Collection[str] = ()) -> str | None:
+def node_filter(
+    request: Request, excluded: Collection[str] = (), avoided: Collection[str] = (), with_own: bool = True
+) -> str | None:
     """One SQL condition: OAR keeps only the last ``-p``."""
-    conditions = [request.properties, node_share(request).condition, *extras(request).conditions]
+    own = [request.properties, node_share(request).condition, *extras(request).conditions]
+    conditions = own if with_own else []
     if request.cluster:
         conditions.append(f"cluster={_literal(request.cluster)}")
     # To OAR, the cores that have no GPU make one more GPU.
-    conditions += ["gpu IS NOT NULL" for level, _ in node_share(request).levels if level == "gpu"]
+    has_gpu = "gpu_count > 0" if GPU_FILTER in avoided else "gpu IS NOT NULL"
+    conditions += [has_gpu for level, _ in node_share(request).levels if level == "gpu"]
     per_core = request.memory_per_core_property_name
     if request.memory and request.cores and per_core not in (None, "not_applicable"):
         conditions.append(f"{per_core}>={math.ceil(request.memory / request.cores / 2**20)}")
@@ -133,17 +161,17 @@ def _all_of(conditions: Sequence[str | None]) -> str | None:
     return present[0] if len(present) == 1 else " AND ".join(f"({c})" for c in present) or None
 
 
-def job_filter(request: Request, excluded: Collection[str] = ()) -> str | None:
+def job_filter(request: Request, excluded: Collection[str] = (), avoided: Collection[str] = ()) -> str | None:
     """``-p`` binds subnets too, which have no cluster, GPU or address: with them, it moves into ``-l``."""
-    condition = node_filter(request, excluded)
+    condition = node_filter(request, excluded, avoided)
     if request.subnets and "}" in (condition or ""):
         raise BadInput(f"With subnets, OAR cannot read the '}}' in {condition!r}. Rewrite it without.")
     return None if request.subnets else condition
 
 
-def resources(request: Request, window: Window) -> str:
+def resources(request: Request, window: Window, avoided: Collection[str] = ()) -> str:
     share = "".join(f"/{name}={number}" for name, number in node_share(request).levels)
-    common = node_filter(request, window.excluded) if request.subnets else None
+    common = node_filter(request, window.excluded, avoided) if request.subnets else None
     clusters: list[str | None] = [f"cluster={_literal(name)}" for name, _ in request.nodes.by_cluster]
     conditions = [_all_of([cluster, common]) for cluster in clusters or [None]]
     parts = [
@@ -172,12 +200,15 @@ def timing_types(submission: Submission, site_zone: tzinfo, now: float) -> list[
     window = submission.window
     if window.booking == "reserve":
         return []
+    if night_type(submission.request):
+        # The site sets the dates. Only a later night needs ours.
+        return [f"postpone={date(window.start, site_zone)}"] if window.start > now + DAY else []
     if window.site_night:
         return ["night"]
     types = ["besteffort"] if window.booking == "besteffort" else []
     if window.start > now:
         types.append(f"postpone={date(window.start, site_zone)}")
-    if window.deadline:
+    if window.deadline and DEADLINE not in submission.avoided:
         types.append(f"deadline={date(window.deadline, site_zone)}")
     return types
 
@@ -194,7 +225,7 @@ def options(submission: Submission, site_zone: tzinfo, now: float) -> list[tuple
     # OAR 3 knows only the long form of --name. A quote in -d would turn the node Suspected.
     needed: list[tuple[str, ...]] = [
         ("--name", submission.name),
-        ("-l", resources(request, window)),
+        ("-l", resources(request, window, submission.avoided)),
         ("-d", "/"),
     ]
     if window.booking == "reserve":
@@ -208,7 +239,7 @@ def options(submission: Submission, site_zone: tzinfo, now: float) -> list[tuple
     optional = {
         "-q": request.queue,
         "--project": request.project,
-        "-p": job_filter(request, window.excluded),
+        "-p": job_filter(request, window.excluded, submission.avoided),
         "-O": log,
         "-E": log,
         "--checkpoint": str(warning_lead(submission)),

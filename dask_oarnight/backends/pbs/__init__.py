@@ -13,7 +13,20 @@ from pathlib import Path
 
 from dask_oarnight import text
 from dask_oarnight.backends import queueing
-from dask_oarnight.backends.base import Allocation, Job, Submission, call, user_name
+from dask_oarnight.backends.base import (
+    SUBMISSION_PATIENCE,
+    Allocation,
+    Job,
+    NotSent,
+    Submission,
+    Unreadable,
+    booked_cores,
+    call,
+    hook_name,
+    reading,
+    refuse_job_mem,
+    user_name,
+)
 from dask_oarnight.backends.pbs import answers, commands
 from dask_oarnight.backends.queueing import Machine, Option, QueueingBackend
 from dask_oarnight.errors import BackendDown, OARNightError, Refused
@@ -53,11 +66,11 @@ class PbsBackend(QueueingBackend):
         result = call(["qstat", "--version"], _environment())
         if product := answers.product(result):
             return product
-        hint = " These look like Slurm's wrappers: use backend='slurm'." if shutil.which("sbatch") else ""
-        raise BackendDown(
-            f"This is no working OpenPBS, PBS Pro or Torque. 'qstat --version' says: "
-            f"{queueing.words_of(result)[:200]}{hint}"
-        )
+        words = queueing.words_of(result)[:200]
+        message = f"This is no working OpenPBS, PBS Pro or Torque. 'qstat --version' says: {words}"
+        if shutil.which("sbatch") and "Unknown option" in words:
+            raise Refused(f"{message} These look like Slurm's wrappers: use backend='slurm'.")
+        raise BackendDown(message)
 
     @cached_property
     def _dialect(self) -> commands.Dialect:
@@ -70,7 +83,13 @@ class PbsBackend(QueueingBackend):
         product, version = self._product
         return f"({product} {version}{', behind Moab' if self._dialect == 'moab' else ''})"
 
+    def identity(self) -> str:
+        listing = _ask("qstat", "-B", "-f", *(("-F", "json") if self._dialect == "pro" else ()))
+        with reading("qstat -B", listing):
+            return answers.server_name(listing)
+
     def check(self, request: Request) -> list[str]:
+        refuse_job_mem(request, self.title)
         self._refuse_what_only_oar_has(request, _SELECT)
         if request.nodes.least != request.nodes.most:
             raise Refused(
@@ -85,10 +104,8 @@ class PbsBackend(QueueingBackend):
         return _ask("pbsnodes", *(("-a", "-F", "json") if self._dialect == "pro" else ("-x",)))
 
     def _machines(self, request: Request) -> list[Machine]:
-        try:
+        with reading("pbsnodes", self._node_listing):
             listed = answers.machines(self._node_listing, request.queue)
-        except (ValueError, KeyError) as error:
-            raise BackendDown(f"The answer of pbsnodes cannot be read: {error!r}") from None
         if not listed:
             raise BackendDown("pbsnodes lists no node in service")
         return queueing.suitable(listed, request)
@@ -98,20 +115,22 @@ class PbsBackend(QueueingBackend):
 
     def _options(self, submission: Submission) -> list[Option]:
         request, window = submission.request, submission.window
-        cores, hosts = request.cores or request.gpus or 1, []
+        cores, hosts = booked_cores(request) or request.gpus or 1, []
         whole = commands.takes_whole_nodes(request)
-        if whole or window.excluded:
+        by_gpus = request.gpus and not booked_cores(request)
+        if whole or by_gpus or window.excluded:
             try:
                 machines = self._machines(request)
             except BackendDown as error:
                 if not request.dry_run:
-                    need = "Give cores" if whole else "Clear the list of 'oarnight nodes'"
-                    raise Refused(f"The nodes are unknown: {error}. {need}, or try again.") from None
+                    raise NotSent(f"The nodes are unknown: {error} Give cores, or try again.") from None
                 machines = []
             usable = queueing.without(machines, window.excluded)
             if whole and usable:
                 # PBS has no word for "all the cores", so the site's commonest node sets the size.
                 cores = Counter(machine.cores for machine in usable).most_common(1)[0][0]
+            elif by_gpus:
+                cores = queueing.cores_for_gpus(usable, request.gpus or 1)
             if len(usable) < len(machines):
                 # Nor has it one for "not this host".
                 usable.sort(key=lambda machine: not machine.idle)
@@ -136,14 +155,14 @@ class PbsBackend(QueueingBackend):
             command = "msub"
             del environment["TZ"]
         words = [command, *queueing.arguments(options)]
-        result = call(words, environment, queueing.SUBMISSION_TIMEOUT, f"#!/bin/sh\n{script}\n")
+        result = call(words, environment, SUBMISSION_PATIENCE, f"#!/bin/sh\n{script}\n")
         return answers.accepted_job(result, self.in_job())
 
     def submit(self, submission: Submission) -> str:
         try:
             options = self._options(submission)
         except BackendDown as error:
-            raise Refused(str(error)) from None  # Nothing was sent, so there is no job to look for.
+            raise NotSent(str(error)) from None
         return self._qsub(options, "exec " + text.shell_line(submission.command))
 
     def attach_hook(self, submission: Submission, job_id: str) -> None:
@@ -151,56 +170,67 @@ class PbsBackend(QueueingBackend):
         self._qsub(options, queueing.hook_script(submission, job_id))
 
     def drop_hook(self, job_name: str) -> None:
-        for job_id in _ask(
-            "qselect", "-u", user_name(), "-s", "HQW", "-N", queueing.hook_name(job_name)
-        ).split():
+        for job_id in self._select("-s", "HQW", "-N", hook_name(job_name)):
             self.cancel(job_id)
 
+    @staticmethod
+    def _select(*conditions: str) -> list[str]:
+        listing = _ask("qselect", "-u", user_name(), *conditions)
+        if not all(word[0].isdigit() for word in listing.split()):
+            raise Unreadable("qselect", listing)
+        return listing.split()
+
     def _records(self, job_ids: Collection[str], *flags: str) -> dict[str, answers.Record]:
+        """A job that the server says is gone has an empty record. One that it only leaves out has none."""
         form = ["-F", "json"] if self._dialect == "pro" else ["-x"]
         result = call(["qstat", *flags, "-f", *form, *sorted(job_ids)], _environment())
         # One unknown id makes the status non-zero, and the others are still printed.
         complaints = [line for line in result.stderr.splitlines() if line.strip()]
         if result.returncode and not (complaints and all(map(answers.GONE.search, complaints))):
             raise queueing.failure(result)
-        try:
+        with reading("qstat", result.stdout):
             printed = answers.job_records(result.stdout)
-        except (ValueError, KeyError) as error:
-            raise BackendDown(f"The answer of qstat cannot be read: {error}") from None
-        # qstat may spell the server's name otherwise than qsub did.
-        by_number = {job_id.partition(".")[0]: record for job_id, record in printed.items()}
-        records = {i: by_number[number] for i in job_ids if (number := i.partition(".")[0]) in by_number}
+        records: dict[str, answers.Record] = {i: {} for i in job_ids if answers.is_gone(i, result.stderr)}
         # Asked only now: on a server that keeps no history, -x hides even the jobs that run.
         if "has finished" in result.stderr and not flags:
-            records |= self._records(set(job_ids) - records.keys(), "-x")
-        return records
+            records |= self._records(list(records), "-x")
+        # qstat may spell the server's name otherwise than qsub did.
+        by_number = {job_id.partition(".")[0]: record for job_id, record in printed.items()}
+        return records | {
+            i: by_number[number] for i in job_ids if (number := i.partition(".")[0]) in by_number
+        }
+
+    def _job(self, job_id: str, record: answers.Record | None) -> Job:
+        if record:
+            with reading("qstat", record):
+                return answers.job(job_id, record)
+        if self._dialect == "moab":
+            return self._moab_job(job_id)
+        return Job.unlisted(job_id) if record is None else Job.forgotten(job_id, self.title)
+
+    def _moab_job(self, job_id: str) -> Job:
+        result = call(["checkjob", job_id], _environment())
+        if result.returncode == 0:
+            with reading("checkjob", result.stdout):
+                return answers.moab_job(job_id, result.stdout)
+        if answers.GONE.search(queueing.words_of(result)):
+            return Job.forgotten(job_id, self.title)
+        raise queueing.failure(result)
 
     def query(self, job_ids: Collection[str]) -> dict[str, Job]:
-        if not job_ids:
-            return {}
-        if self._dialect != "moab":
-            return {job_id: answers.job(job_id, record) for job_id, record in self._records(job_ids).items()}
         # Moab may keep a job to itself until it starts, and may number it in its own way.
-        records = self._records(shared) if (shared := [i for i in job_ids if i[0].isdigit()]) else {}
-        jobs = {job_id: answers.job(job_id, record) for job_id, record in records.items()}
-        for job_id in set(job_ids) - jobs.keys():
-            result = call(["checkjob", job_id], _environment())
-            if result.returncode == 0:
-                jobs[job_id] = answers.moab_job(job_id, result.stdout)
-            elif not answers.GONE.search(queueing.words_of(result)):
-                raise queueing.failure(result)
-        return jobs
+        numbered = [job_id for job_id in job_ids if job_id[0].isdigit()]
+        records = self._records(numbered) if numbered else {}
+        return {job_id: self._job(job_id, records.get(job_id)) for job_id in job_ids}
 
     def own_jobs(self) -> list[Job]:
-        jobs = self.query(_ask("qselect", "-u", user_name()).split())
-        return [job for job in jobs.values() if job.phase != "ended"]
+        return [job for job in self.query(self._select()).values() if job.phase != "ended"]
 
     def cancel(self, job_id: str) -> None:
         result = call(["canceljob" if self._dialect == "moab" else "qdel", job_id], _environment())
-        if result.returncode and not answers.GONE.search(queueing.words_of(result)):
-            job = self.query([job_id]).get(job_id)
-            if job and job.phase != "ended":
-                raise queueing.failure(result)
+        failed = result.returncode and not answers.GONE.search(queueing.words_of(result))
+        if failed and self.query([job_id])[job_id].phase != "ended":
+            raise queueing.failure(result)
 
     def ask_to_stop(self, job_id: str) -> bool:
         return call(["qsig", "-s", self.cancel_signal.name, job_id], _environment()).returncode == 0
@@ -209,18 +239,21 @@ class PbsBackend(QueueingBackend):
         return "PBS_JOBID" in os.environ
 
     def was_deleted(self, job_id: str) -> bool:
-        # Until the job is over, PBS shows no trace of a qdel. It has no other common reason to send SIGTERM.
-        return True
+        # SIGTERM also comes with pre-emption, a node's shutdown and the end of a reservation.
+        with suppress(OARNightError):
+            return answers.was_deleted(self._records([job_id]).get(job_id, {}), user_name())
+        return False
 
     def allocation(self) -> Allocation:
         job_id = os.environ["PBS_JOBID"]
         record: answers.Record = {}
+        end = None
         with suppress(OARNightError):  # Not every site lets nodes ask. The booking gives a good enough end.
             record = self._records([job_id]).get(job_id, {})
+            job = self._job(job_id, record)
+            end = job.end if job.phase == "running" else None
         nodes = answers.granted_nodes(_node_file(), record, int(os.environ.get("NCPUS", 1)))
-        job = answers.job(job_id, record) if record else None
-        end = job.end if job and job.phase == "running" else None
         return Allocation(os.environ.get("MOAB_JOBID", job_id), nodes, nodes[0].name, end)
 
-    def on_node(self, node: str, command: Sequence[str]) -> list[str]:
+    def on_node(self, node: str, command: Sequence[str], request: Request) -> list[str]:
         return ["pbsdsh", "-n", str(_node_file().index(node)), "--", *command]

@@ -18,7 +18,10 @@ Record = Mapping[str, Any]
 
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 _ENDED, _WAITING = ("F", "X", "C"), ("Q", "W", "H", "T", "M")
-_UNREACHABLE = re.compile(r"cannot connect|couldn't connect|unable to communicate", re.IGNORECASE)
+_RUNNING = ("R", "E", "B", "S", "U")
+_UNREACHABLE = re.compile(
+    r"cannot connect|couldn't connect|unable to communicate|timed out|end of file|try again", re.IGNORECASE
+)
 _OUT_OF_SERVICE = re.compile(r"down|offline|unknown|stale|unresolvable", re.IGNORECASE)
 GONE = re.compile(
     r"Unknown Job Id|nonexistent job|has finished|- COMPLETE|invalid job|cannot locate job", re.I
@@ -40,7 +43,8 @@ def accepted_job(result: subprocess.CompletedProcess[str], on_node: bool = False
     ):
         return str(ids[-1])
     words = words_of(result)
-    if result.returncode <= 0 or _UNREACHABLE.search(words):
+    # Only the command's own verdict is a refusal. After anything else, the job may exist.
+    if result.returncode <= 0 or _UNREACHABLE.search(words) or not re.search(r"qsub|msub|ERROR:", words):
         raise BackendDown(f"{result.args[0]} failed: {words}")
     if on_node and "Bad UID" in words:
         raise OverLimit(f"PBS takes no job from a node ({words}). Run 'oarnight deploy' on the frontend.")
@@ -61,6 +65,10 @@ def _element(element: ElementTree.Element) -> Any:
 
 def _xml(output: str) -> list[Record]:
     """Torque prints one document per id."""
+    if output.strip() and "<Data" not in output:
+        raise ValueError("it is neither JSON nor XML")
+    if output.count("<Data>") != output.count("</Data>"):
+        raise ValueError("it is cut short")
     documents = re.findall(r"<Data>.*?</Data>", output, re.DOTALL)
     try:
         return [_element(item) for document in documents for item in ElementTree.fromstring(document)]
@@ -72,8 +80,6 @@ def job_records(output: str) -> dict[str, Record]:
     """From ``qstat -f``, as JSON or as XML. Raises ``ValueError`` on anything else."""
     if output.lstrip().startswith("{"):
         return dict(_json(output).get("Jobs", {}))
-    if output.strip() and "<Data" not in output:
-        raise ValueError("it is neither JSON nor XML")
     return {record["Job_Id"]: record for record in _xml(output)}
 
 
@@ -94,11 +100,32 @@ def job(job_id: str, record: Record) -> Job:
     if state in _ENDED:
         end = _moment(record.get("obittime") or record.get("comp_time") or record.get("mtime"))
         return Job(job_id, name, "ended", start, end, False, *_verdict(job_id, record))
+    if state not in _WAITING and state not in _RUNNING:
+        return Job(job_id, name, "unknown", reason=f"Its state, {state!r}, is new to dask-oarnight.")
     if state in _WAITING:
         start = _moment(record.get("estimated", {}).get("start_time") or record.get("Execution_Time"))
     walltime = clock_seconds(record.get("Resource_List", {}).get("walltime"))
     end = start + walltime if start and walltime else None
     return Job(job_id, name, "waiting" if state in _WAITING else "running", start, end)
+
+
+def is_gone(job_id: str, complaints: str) -> bool:
+    """Whether the server says of this very job that it has none such."""
+    number = re.compile(rf"\b{re.escape(job_id.partition('.')[0])}\b")
+    return any(GONE.search(line) and number.search(line) for line in complaints.splitlines())
+
+
+def was_deleted(record: Record, user: str) -> bool:
+    """OpenPBS and PBS Pro name the deleter at once. The scheduler is one too, when it pre-empts."""
+    return f"terminated by {user}@" in record.get("comment", "")
+
+
+def server_name(output: str) -> str:
+    """From ``qstat -B -f``, as JSON or as text."""
+    if output.lstrip().startswith("{"):
+        (name,) = _json(output)["Server"]
+        return str(name)
+    return str(re.findall(r"^Server: (\S+)", output, re.MULTILINE)[0])
 
 
 def _verdict(job_id: str, record: Record) -> tuple[Status, str]:
@@ -110,7 +137,8 @@ def _verdict(job_id: str, record: Record) -> tuple[Status, str]:
     code = int(given)
     if code == (-29 if is_pro else -11):
         return Status.TIMED_OUT, f"PBS killed job {job_id} at the end of its walltime."
-    if "terminated by" in comment or (not is_pro and code == 256 + 15):
+    owner = str(record.get("Job_Owner", "")).partition("@")[0]
+    if was_deleted(record, owner) or (not is_pro and code == 256 + 15):
         return Status.CANCELLED, f"Job {job_id} was deleted with qdel."
     if code in (-1, -2):
         return Status.FAILED, f"PBS could not launch job {job_id}."
@@ -134,6 +162,8 @@ def moab_job(job_id: str, output: str) -> Job:
         return Job(
             job_id, name, "ended", reason=f"Moab lists job {job_id} as {state}, and it left no account."
         )
+    if state is None:
+        raise ValueError("no state")
     return Job(job_id, name, "running" if state in ("Starting", "Running") else "waiting")
 
 

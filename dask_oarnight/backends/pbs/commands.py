@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from dask_oarnight.backends import queueing
-from dask_oarnight.backends.base import Submission, split_directives
+from dask_oarnight.backends.base import Submission, booked_cores, hook_name, split_directives
 from dask_oarnight.backends.queueing import Option
 from dask_oarnight.errors import BadInput
 from dask_oarnight.request import Request
@@ -60,7 +60,7 @@ def node_spec(request: Request) -> dict[str, str]:
 
 
 def takes_whole_nodes(request: Request) -> bool:
-    return not (request.cores or request.gpus or node_spec(request).keys() & {"ncpus", "ppn"})
+    return not (booked_cores(request) or request.gpus or node_spec(request).keys() & {"ncpus", "ppn"})
 
 
 def _clock(seconds: int) -> str:
@@ -117,7 +117,7 @@ def options(
 
 def hook_options(submission: Submission, dialect: Dialect, job_id: str) -> list[Option]:
     return [
-        ("-N", queueing.hook_name(submission.name)),
+        ("-N", hook_name(submission.name)),
         ("-l" if dialect == "moab" else "-W", f"depend=afterany:{job_id}"),
         ("-l", "select=1:ncpus=1" if dialect == "pro" else "nodes=1:ppn=1"),
         ("-l", f"walltime={_clock(queueing.HOOK_WALLTIME)}"),

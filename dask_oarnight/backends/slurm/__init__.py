@@ -9,7 +9,16 @@ from functools import cached_property
 
 from dask_oarnight import text
 from dask_oarnight.backends import queueing
-from dask_oarnight.backends.base import Allocation, Job, Submission, call, user_name
+from dask_oarnight.backends.base import (
+    SUBMISSION_PATIENCE,
+    Allocation,
+    Job,
+    Submission,
+    call,
+    hook_name,
+    logger,
+    user_name,
+)
 from dask_oarnight.backends.queueing import Option, QueueingBackend
 from dask_oarnight.backends.slurm import answers, commands
 from dask_oarnight.errors import BackendDown, Refused
@@ -30,8 +39,8 @@ def _environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if _PASSED_ON.fullmatch(name)}
 
 
-def _ask(*command: str, timeout: float = 60) -> str:
-    result = call(command, _environment() | {"SLURM_TIME_FORMAT": "%s"}, timeout)
+def _ask(*command: str, patience: float = 1) -> str:
+    result = call(command, _environment() | {"SLURM_TIME_FORMAT": "%s"}, patience)
     if result.returncode:
         raise queueing.failure(result)
     return result.stdout
@@ -44,26 +53,34 @@ class SlurmBackend(QueueingBackend):
     nodes_submit = True
 
     def version(self) -> str:
-        return _ask("sbatch", "--version").strip().rpartition(" ")[2]
+        return answers.version(_ask("sbatch", "--version"))
+
+    def identity(self) -> str:
+        return answers.identity(_ask("scontrol", "show", "config"))
 
     def check(self, request: Request) -> list[str]:
         self._refuse_what_only_oar_has(request, _SELECT)
         if request.resource_spec:
             raise Refused("Slurm has no resource_spec. Give one node's share as cores, memory and gpus.")
         commands.extras(request)
+        notes = []
         if request.nodes.least != request.nodes.most:
-            return [f"Slurm grants the nodes that are free at the start: {request.nodes.least} at least."]
-        return []
+            notes.append(
+                f"Slurm grants the nodes that are free at the start: {request.nodes.least} at least."
+            )
+        for name in sorted(os.environ.keys() & {"SBATCH_CLUSTERS", "SLURM_CLUSTERS"}):
+            notes.append(f"{name} is ignored: the job goes to this login node's own cluster.")
+        return notes
 
     @cached_property
     def _all_partitions(self) -> list[answers.Partition]:
-        return answers.partitions(_ask("sinfo", "--noheader", "--Node", f"--format={answers.NODE_FORMAT}"))
+        # Without --all, hidden partitions are left out.
+        listing = _ask("sinfo", "--all", "--noheader", "--Node", f"--format={answers.NODE_FORMAT}")
+        return answers.partitions(listing)
 
     def _partitions(self, request: Request) -> list[answers.Partition]:
         """Those in which the job may run."""
         known = self._all_partitions
-        if not known:
-            raise BackendDown("sinfo lists no node")
         if queue := request.queue or os.environ.get("SBATCH_PARTITION"):
             if named := [partition for partition in known if partition.name in queue.split(",")]:
                 return named
@@ -78,14 +95,16 @@ class SlurmBackend(QueueingBackend):
         return self._planning(queueing.suitable(list(machines.values()), request), excluded)
 
     def _options(self, submission: Submission) -> list[Option]:
-        excluded = list(submission.window.excluded)
+        request, excluded = submission.request, list(submission.window.excluded)
+        machines: list[queueing.Machine] = []
         with suppress(BackendDown):  # sbatch will have the last word.
-            partitions = self._partitions(submission.request)
+            partitions = self._partitions(request)
+            machines = [m for partition in partitions for m in partition.machines if m.suits(request)]
             self._check_limit(submission, partitions)
             # Slurm refuses a name that it does not know.
             known = {name for partition in partitions for name in partition.names}
             excluded = [host for host in excluded if host in known]
-        return commands.options(submission, excluded, time.time())
+        return commands.options(submission, excluded, machines, time.time())
 
     @staticmethod
     def _check_limit(submission: Submission, partitions: list[answers.Partition]) -> None:
@@ -106,7 +125,7 @@ class SlurmBackend(QueueingBackend):
 
     def _sbatch(self, options: list[Option], script: str) -> str:
         command = ["sbatch", "--parsable", *queueing.arguments(options), f"--wrap={script}"]
-        return answers.accepted_job(call(command, _environment(), queueing.SUBMISSION_TIMEOUT), self.in_job())
+        return answers.accepted_job(call(command, _environment(), SUBMISSION_PATIENCE), self.in_job())
 
     def submit(self, submission: Submission) -> str:
         return self._sbatch(self._options(submission), "exec " + text.shell_line(submission.command))
@@ -115,26 +134,43 @@ class SlurmBackend(QueueingBackend):
         self._sbatch(commands.hook_options(submission, job_id), queueing.hook_script(submission, job_id))
 
     def drop_hook(self, job_name: str) -> None:
-        _ask("scancel", f"--user={user_name()}", "--state=PENDING", f"--name={queueing.hook_name(job_name)}")
+        _ask("scancel", f"--user={user_name()}", "--state=PENDING", f"--name={hook_name(job_name)}")
 
-    def _queue(self, states: Sequence[str] = ()) -> dict[str, Job]:
-        # By user, since squeue fails on an id that it has forgotten.
-        selection = ["--all", f"--user={user_name()}", *states]
-        return answers.queued_jobs(
-            _ask("squeue", "--noheader", *selection, f"--Format={answers.QUEUE_FORMAT}")
-        )
+    def _queue(self, *selection: str) -> dict[str, Job]:
+        listing = _ask("squeue", "--noheader", "--all", *selection, f"--Format={answers.QUEUE_FORMAT}")
+        return answers.jobs("squeue", listing)
 
     def query(self, job_ids: Collection[str]) -> dict[str, Job]:
-        jobs = self._queue(["--states=all"])
-        # Slurm forgets a job minutes after its end.
-        if forgotten := sorted(set(job_ids) - jobs.keys()):
-            selection = [f"--jobs={','.join(forgotten)}", f"--format={answers.ACCOUNTING_FORMAT}"]
-            with suppress(BackendDown):
-                jobs |= answers.accounted_jobs(_ask("sacct", "-n", "-X", "-P", *selection, timeout=15))
-        return {job_id: jobs[job_id] for job_id in job_ids if job_id in jobs}
+        # By user, since squeue fails on an id that it has forgotten.
+        jobs = self._queue(f"--user={user_name()}", "--states=all")
+        # Slurm forgets a job minutes after its end. An empty list proves nothing, so it is asked to say so.
+        forgotten = [
+            job_id for job_id in sorted(job_ids) if job_id not in jobs and self._has_forgotten(job_id)
+        ]
+        accounted = self._accounted(forgotten) if forgotten else {}
+        jobs |= {job_id: accounted.get(job_id) or Job.forgotten(job_id, self.title) for job_id in forgotten}
+        return {job_id: jobs.get(job_id) or Job.unlisted(job_id) for job_id in job_ids}
+
+    @staticmethod
+    def _has_forgotten(job_id: str) -> bool:
+        return answers.is_forgotten(call(["scontrol", "show", "job", job_id], _environment()))
+
+    @staticmethod
+    def _accounted(job_ids: Sequence[str]) -> dict[str, Job]:
+        """How they ended, where there is a database. It can list one as running long after Slurm has lost it."""
+        selection = [f"--jobs={','.join(job_ids)}", f"--format={answers.ACCOUNTING_FORMAT}"]
+        try:
+            jobs = answers.jobs("sacct", _ask("sacct", "-n", "-X", "-P", *selection, patience=1 / 4))
+        except BackendDown as error:
+            logger.debug("%s", error)
+            return {}
+        return {job.id: job for job in jobs.values() if job.phase == "ended"}
 
     def own_jobs(self) -> list[Job]:
-        return [job for job in self._queue().values() if job.phase != "ended"]
+        return [job for job in self._queue(f"--user={user_name()}").values() if job.phase != "ended"]
+
+    def visible_jobs(self) -> list[Job]:
+        return list(self._queue("--states=all").values())
 
     def cancel(self, job_id: str) -> None:
         _ask("scancel", "--quiet", job_id)
@@ -149,19 +185,22 @@ class SlurmBackend(QueueingBackend):
     def was_deleted(self, job_id: str) -> bool:
         selection = ["--states=all", f"--jobs={job_id}", f"--Format={answers.STOP_FORMAT}"]
         with suppress(BackendDown):
-            return answers.was_cancelled(_ask("squeue", "--noheader", *selection, timeout=5))
+            return answers.was_cancelled(_ask("squeue", "--noheader", *selection, patience=1 / 12))
         return False
 
     def allocation(self) -> Allocation:
         environment, details = os.environ, ""
         job_id = environment["SLURM_JOB_ID"]
         with suppress(BackendDown):  # The booking gives a good enough end.
-            details = _ask("scontrol", "--details", "show", "job", job_id, timeout=20)
+            details = _ask("scontrol", "--details", "show", "job", job_id, patience=1 / 3)
         nodes = answers.granted_nodes(
             environment["SLURM_JOB_NODELIST"], environment["SLURM_JOB_CPUS_PER_NODE"], details
         )
         end = answers.end_of(details) or int(environment.get("SLURM_JOB_END_TIME", 0)) or None
         return Allocation(job_id, nodes, environment["SLURMD_NODENAME"], end)
 
-    def on_node(self, node: str, command: Sequence[str]) -> list[str]:
-        return commands.step(node, command)
+    def on_node(self, node: str, command: Sequence[str], request: Request) -> list[str]:
+        return commands.step(node, command, request, os.environ)
+
+    def is_node_fault(self, status: int, output: str) -> bool:
+        return answers.is_node_fault(output)

@@ -1,12 +1,14 @@
 """Reads the output of Slurm's commands, whose dates we ask for in seconds. Pure functions."""
 
+import hashlib
 import itertools
 import re
 import subprocess
-from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
-from dask_oarnight.backends.base import Job, Node, OverLimit
+from dask_oarnight.backends.base import Job, Node, OverLimit, Unreadable, reading
 from dask_oarnight.backends.queueing import Machine, words_of
 from dask_oarnight.errors import BackendDown, Refused
 from dask_oarnight.runs.history import Status
@@ -17,7 +19,17 @@ ACCOUNTING_FORMAT = "JobIDRaw,State,Start,End,ExitCode,JobName"
 STOP_FORMAT = "State:|,Reason:|,PreemptTime:"
 NODE_FORMAT = "%N|%P|%T|%c|%m|%l|%G"
 
-_WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
+Row = TypeVar("Row")
+
+_WAITING = (
+    *("PENDING", "EXPEDITING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED"),
+    *("RESV_DEL_HOLD", "SPECIAL_EXIT"),
+)
+_RUNNING = (
+    *("RUNNING", "COMPLETING", "CONFIGURING", "RESIZING"),
+    *("SIGNALING", "STAGE_OUT", "STOPPED", "SUSPENDED"),
+)
+_NO_TIME = ("N/A", "NONE", "None", "Unknown", "UNLIMITED", "NOT_SET")
 _ENDINGS = {
     "CANCELLED": (Status.CANCELLED, "Job {} was cancelled with scancel."),
     "TIMEOUT": (Status.TIMED_OUT, "Slurm killed job {} at the end of its walltime."),
@@ -33,6 +45,10 @@ _LAUNCH_FAILURE = 53
 _OUT_OF_SERVICE = ("down", "drain", "fail", "future", "inval")
 _UNREACHABLE = re.compile(
     r"Unable to contact|timed out|Zero Bytes|configuration source|configuration file|[Mm]unge|authentication"
+    r"|temporarily|try again|[Cc]onnect|Unexpected message|standby mode|I/O error|Required node not available"
+)
+_NODE_UNREACHABLE = re.compile(
+    r"Communication connection failure|Connection refused|[Nn]ode failure|Socket timed out.*on node|is not responding"
 )
 
 
@@ -51,7 +67,8 @@ def accepted_job(result: subprocess.CompletedProcess[str], on_node: bool = False
     if result.returncode == 0 and (match := re.search(r"^(\d+)(;\S+)?$", result.stdout, re.MULTILINE)):
         return match[1]
     words = words_of(result)
-    if result.returncode <= 0 or _UNREACHABLE.search(words):
+    # Only sbatch's own verdict is a refusal. After anything else, the job may exist.
+    if result.returncode <= 0 or _UNREACHABLE.search(words) or "sbatch: " not in words:
         raise BackendDown(f"sbatch failed: {words}")
     if re.search(r"MaxSubmit|GrpSubmit", words):
         raise OverLimit(f"Slurm refused the job: {words}")
@@ -60,20 +77,40 @@ def accepted_job(result: subprocess.CompletedProcess[str], on_node: bool = False
     raise Refused(f"Slurm refused the job: {words}")
 
 
-def _rows(output: str, width: int) -> list[list[str]]:
-    rows = (line.split("|", width - 1) for line in output.splitlines())
-    return [[cell.strip() for cell in row] for row in rows if len(row) == width]
+def _rows(command: str, output: str, width: int, parse: Callable[..., Row]) -> list[Row]:
+    """``parse`` gets each line's cells. A line that it cannot take is an error."""
+    rows = []
+    for line in filter(str.strip, output.split("\n")):
+        with reading(command, line):
+            rows.append(parse(*(cell.strip() for cell in line.split("|", width - 1))))
+    return rows
 
 
 def _epoch(value: str) -> int | None:
-    return int(value) if value.isdigit() and int(value) else None
+    return None if value in _NO_TIME else int(value) or None
 
 
-def _job(job_id: str, state: str, start: str, end: str, code: int, signal: int, name: str) -> Job:
+def _exit(status: str) -> tuple[int, int]:
+    """The code and the signal. squeue gives a raw wait status before 23.02, and nothing if there is none."""
+    if ":" in status:
+        code, signal = status.split(":")
+        return int(code), int(signal)
+    raw = int(status or 0)
+    return raw >> 8 & 0xFF, raw & 0x7F
+
+
+def _job(job_id: str, state: str, start: str, end: str, exit_status: str, name: str) -> Job:
+    if not re.fullmatch(r"\d+\S*", job_id):
+        raise ValueError(job_id)
+    # sacct says "CANCELLED by UID".
+    state = state.partition(" ")[0]
+    code, signal = _exit(exit_status)
+    if state in _WAITING or state in _RUNNING:
+        return Job(job_id, name, "waiting" if state in _WAITING else "running", _epoch(start), _epoch(end))
     if state in _ENDINGS:
         status, reason = _ENDINGS[state]
     elif state not in ("COMPLETED", "FAILED"):
-        return Job(job_id, name, "waiting" if state in _WAITING else "running", _epoch(start), _epoch(end))
+        return Job(job_id, name, "unknown", reason=f"Its state, {state!r}, is new to dask-oarnight.")
     elif signal == _LAUNCH_FAILURE:
         status, reason = Status.FAILED, "Slurm could not launch job {}."
     elif signal:
@@ -83,59 +120,68 @@ def _job(job_id: str, state: str, start: str, end: str, code: int, signal: int, 
     return Job(job_id, name, "ended", _epoch(start), _epoch(end), False, status, reason.format(job_id))
 
 
-def queued_jobs(output: str) -> dict[str, Job]:
-    """``squeue`` gives the raw wait status."""
-    return {
-        job_id: _job(job_id, state, start, end, int(status) >> 8 & 0xFF, int(status) & 0x7F, name)
-        for job_id, state, start, end, status, name in _rows(output, 6)
-        if status.isdigit()
-    }
+def jobs(command: str, output: str) -> dict[str, Job]:
+    """From ``squeue`` or ``sacct``."""
+    return {job.id: job for job in _rows(command, output, 6, _job)}
 
 
-def accounted_jobs(output: str) -> dict[str, Job]:
-    """The jobs that have ended. The database can list one as running long after Slurm has lost it."""
-    jobs = (
-        _job(job_id, state.partition(" ")[0], start, end, int(match[1]), int(match[2]), name)
-        for job_id, state, start, end, status, name in _rows(output, 6)
-        if (match := re.fullmatch(r"(\d+):(\d+)", status))
-    )
-    return {job.id: job for job in jobs if job.phase == "ended"}
+def is_forgotten(result: subprocess.CompletedProcess[str]) -> bool:
+    """Whether ``scontrol show job`` says that the controller has no such job."""
+    return result.returncode == 1 and "Invalid job id specified" in result.stderr + result.stdout
 
 
 def was_cancelled(output: str) -> bool:
     """While a job's processes live, its state may not say why it ends. So the other causes are ruled out."""
-    return any(
-        state in ("COMPLETING", "CANCELLED") and reason == "None" and not _epoch(preempted)
-        for state, reason, preempted in _rows(output, 3)
-    )
+
+    def is_scancel(state: str, reason: str, preempted: str) -> bool:
+        return state in ("COMPLETING", "CANCELLED") and reason == "None" and not _epoch(preempted)
+
+    return any(_rows("squeue", output, 3, is_scancel))
+
+
+def is_node_fault(srun_output: str) -> bool:
+    return bool(_NODE_UNREACHABLE.search(srun_output)) and "slurm controller" not in srun_output
+
+
+def version(output: str) -> str:
+    if match := re.search(r"^slurm\S* (\d+\.\S+)", output, re.MULTILINE):
+        return match[1]
+    raise Unreadable("sbatch --version", output)
+
+
+def identity(configuration: str) -> str:
+    """From ``scontrol show config``. The name is not enough: every default installation is called "cluster"."""
+    settings = dict(re.findall(r"^(\S+) *= (.*?) *$", configuration, re.MULTILINE))
+    with reading("scontrol show config", configuration):
+        name = settings["ClusterName"]
+    controller = f"{settings.get('SlurmctldHost[0]')} {settings.get('StateSaveLocation')}"
+    return f"{name} ({hashlib.sha256(controller.encode()).hexdigest()[:6]})"
 
 
 def _limit(value: str) -> int | None:
+    if value in ("infinite", "n/a"):
+        return None
     match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", value)
     if not match:
-        return None
+        raise ValueError(value)
     days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
     return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
 def partitions(output: str) -> list[Partition]:
-    rows = defaultdict(list)
-    for node, partition, *facts in _rows(output, 7):
-        rows[partition].append((node, *facts))
-    return [
-        Partition(
-            partition.rstrip("*"),
-            partition.endswith("*"),
-            _limit(nodes[0][4]),
-            [
-                _machine(node, cores, memory, gres)
-                for node, state, cores, memory, _, gres in nodes
-                if not state.startswith(_OUT_OF_SERVICE)
-            ],
-            [node for node, *_ in nodes],
-        )
-        for partition, nodes in rows.items()
-    ]
+    found: dict[str, Partition] = {}
+
+    def add_node(node: str, marked: str, state: str, cores: str, memory: str, limit: str, gres: str) -> None:
+        name = marked.rstrip("*")
+        partition = found.setdefault(name, Partition(name, marked != name, _limit(limit), [], []))
+        partition.names.append(node)
+        if not state.startswith(_OUT_OF_SERVICE):
+            partition.machines.append(_machine(node, cores, memory, gres))
+
+    _rows("sinfo", output, 7, add_node)
+    if not found:
+        raise Unreadable("sinfo", output)
+    return list(found.values())
 
 
 def _machine(name: str, cores: str, memory: str, gres: str) -> Machine:

@@ -1,12 +1,12 @@
 """Builds the arguments of ``sbatch`` and ``srun``. Pure functions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from dask_oarnight.backends import queueing
-from dask_oarnight.backends.base import WARNING_SIGNAL, Submission, split_directives
-from dask_oarnight.backends.queueing import Option
+from dask_oarnight.backends.base import WARNING_SIGNAL, Submission, booked_cores, hook_name, split_directives
+from dask_oarnight.backends.queueing import Machine, Option
 from dask_oarnight.errors import BadInput
 from dask_oarnight.planning.durations import MINUTE
 from dask_oarnight.request import Request
@@ -40,7 +40,8 @@ _OURS = {
     **dict.fromkeys(
         ("--gpus", "--gpus-per-node", "--gpus-per-task"), "gpus, with --gres=gpu:MODEL:N for a model"
     ),
-    **dict.fromkeys(("--wrap", "--wait", "--test-only", "--clusters", "--export"), "plain sbatch"),
+    **dict.fromkeys(("--wrap", "--wait", "--test-only", "--export"), "plain sbatch"),
+    **dict.fromkeys(("--clusters", "--cluster-constraint"), "a login node of that cluster, or site"),
     "--cpus-per-task": "cores",
     "--partition": "queue",
     "--job-name": "job_name",
@@ -49,6 +50,8 @@ _OURS = {
     "--array": "one booking per run",
     "--chdir": "the script's own working directory",
 }
+# By default a job gets the login node's limits on CPU time and memory, which are meant to stop long work.
+_OWN_LIMITS = ("--propagate", "NONE")
 # What a site may demand of any job, however small.
 _ADMISSION = ("--account", "--qos", "--constraint", "--wckey", "--licenses")
 
@@ -96,12 +99,17 @@ def _timing(submission: Submission, now: float) -> list[Option]:
     return options
 
 
-def _share(request: Request, given: dict[str, Option]) -> list[Option]:
+def _share(request: Request, given: dict[str, Option], machines: Sequence[Machine]) -> list[Option]:
     """What the job takes of each node."""
-    cores = request.cores or request.gpus
-    options: list[Option] = [("--cpus-per-task", str(cores)) if cores else ("--exclusive",)]
+    cores = booked_cores(request) or (request.gpus and queueing.cores_for_gpus(machines, request.gpus))
+    options: list[Option] = []
+    # Slurm refuses to be told the cores in two ways.
+    if "--cpus-per-gpu" not in given:
+        options.append(("--cpus-per-task", str(cores)) if cores else ("--exclusive",))
     if not given.keys() & {"--mem-per-cpu", "--mem-per-gpu"}:
-        if request.memory:
+        if request.job_mem:
+            options.append(("--mem", request.job_mem))
+        elif request.memory:
             options.append(("--mem", f"{math.ceil(request.memory / 2**20)}M"))
         elif not cores:
             options.append(("--mem", "0"))
@@ -125,7 +133,9 @@ def _charged_to(request: Request) -> list[Option]:
     ]
 
 
-def options(submission: Submission, excluded: Sequence[str], now: float) -> list[Option]:
+def options(
+    submission: Submission, excluded: Sequence[str], machines: Sequence[Machine], now: float
+) -> list[Option]:
     request, window = submission.request, submission.window
     given, least = extras(request), request.nodes.least
     needed: list[Option] = [
@@ -139,7 +149,8 @@ def options(submission: Submission, excluded: Sequence[str], now: float) -> list
         ("--no-requeue",),
     ]
     optional = [
-        *_share(request, given),
+        *_share(request, given, machines),
+        _OWN_LIMITS,
         *_charged_to(request),
         *_warning(submission),
         *_output(submission.log),
@@ -160,25 +171,29 @@ def options(submission: Submission, excluded: Sequence[str], now: float) -> list
 
 def hook_options(submission: Submission, job_id: str) -> list[Option]:
     options: list[Option] = [
-        ("--job-name", queueing.hook_name(submission.name)),
+        ("--job-name", hook_name(submission.name)),
         ("--dependency", f"afterany:{job_id}"),
         ("--ntasks", "1"),
+        _OWN_LIMITS,
         ("--time", _minutes(queueing.HOOK_WALLTIME)),
         ("--chdir", "/"),
         *_charged_to(submission.request),
-        *_output(submission.log.with_name("booker.log")),
+        *_output(submission.log.with_name("hook.log")),
         *(option for name, option in extras(submission.request).items() if name in _ADMISSION),
     ]
     return [_spelled(option) for option in options]
 
 
-def step(node: str, command: Sequence[str]) -> list[str]:
-    """One step per node, so that each lives and dies alone."""
+def step(node: str, command: Sequence[str], request: Request, variables: Iterable[str]) -> list[str]:
+    """One step per node, so that each lives and dies alone. ``variables`` names those of the environment."""
+    # srun takes options from these. A prologue sets them for the script's own steps, not for ours.
+    unset = [word for name in variables if name.startswith("SRUN_") for word in ("-u", name)]
+    # All that the job has on the node, without keeping it from the script's own steps.
+    whole = queueing.not_skipped([("--mem=0",), ("--cpu-bind=none",)], PREFIX, request)
     return [
-        "srun",
-        *("--nodes=1", "--ntasks=1", f"--nodelist={node}"),
-        # All that the job has on the node, without keeping it from the script's own steps.
-        *("--overlap", "--mem=0", "--cpu-bind=none"),
+        *("env", *unset, "srun"),
+        *("--nodes=1", "--ntasks=1", f"--nodelist={node}", "--overlap"),
+        *queueing.arguments(whole),
         # The launcher builds the environment. A prologue that found its work half done might skip the rest.
         *("--export=NONE", "--mpi=none", "--chdir=/", "--quiet"),
         *command,

@@ -1,0 +1,87 @@
+"""What is known of a run at one moment."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from dask_oarnight import text
+from dask_oarnight.backends.base import Job
+from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.history import History, Status
+from dask_oarnight.runs.journal import Event, read_events
+
+
+@dataclass
+class RunState:
+    """A run's history, with what the batch system has just added to it."""
+
+    folder: RunFolder
+    history: History
+    # The batch system's view of the current job, while it lasts.
+    job: Job | None = None
+    # The cluster that booked the run, if it is known not to be this one.
+    other_cluster: str | None = None
+    may_write: bool = True
+    # Conclusions that are not in the folder: it is only being read, or cannot be written.
+    unrecorded: list[Event] = field(default_factory=list)
+
+    @property
+    def start(self) -> float | None:
+        """When the latest job started, or is expected to."""
+        if self.job and self.job.phase == "waiting" and self.job.start:
+            return self.job.start
+        attempt = self.history.current
+        return attempt.start or attempt.events.get("queued", {}).get("start")
+
+    @property
+    def status(self) -> Status:
+        return self.history.status
+
+    def reread(self) -> None:
+        self.history = self.folder.history()
+        if self.unrecorded:
+            events = read_events(f"{self.folder}/events") + self.unrecorded
+            self.history = History(events, self.folder.record["max_attempts"])
+
+    def conclude(self, event: str, attempt: int, **details: Any) -> None:
+        """The caller names the attempt: another observer may have ended it since, and begun the next."""
+        unrecorded = {"time": time.time(), "event": event, "attempt": attempt, **details}
+        try:
+            if self.may_write:
+                self.folder.journal("day").record(event, attempt, **details)
+            else:
+                self.unrecorded.append(unrecorded)
+        except OSError as error:
+            cause = f"The run's folder cannot be written: {error.strerror}."
+            self.unrecorded += [unrecorded, unrecorded | {"event": "note", "text": cause}]
+            if "reason" in details:
+                unrecorded["reason"] += f" {cause}"
+        self.reread()
+
+    def to_json(self) -> dict[str, Any]:
+        folder, history, zone = self.folder, self.history, self.folder.zone
+        attempts = []
+        for attempt in history.jobs:
+            start, end = attempt.start, attempt.end
+            if attempt.status is Status.BOOKED and start and end and self.start:
+                start, end = self.start, end - start + self.start
+            attempts.append(
+                {
+                    "job_id": attempt.job_id,
+                    "status": attempt.status,
+                    "start": text.iso(start, zone),
+                    "end": text.iso(end, zone),
+                    "nodes": attempt.hosts,
+                    "tasks": folder.task_counts(attempt.number),
+                    **attempt.job.get("details", {}),
+                }
+            )
+        return {
+            **{key: folder.record[key] for key in ("id", "name", "experiment", "site", "backend")},
+            "status": history.status,
+            "reason": history.reason,
+            "exit_code": history.exit_code,
+            "directory": str(folder),
+            "attempts": attempts,
+            "warnings": history.notes,
+        }
