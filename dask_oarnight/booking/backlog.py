@@ -79,7 +79,8 @@ def wake(folder: RunFolder, hook_arguments: Sequence[str]) -> None:
             break
         time.sleep(1)
     for pause in _PAUSES:
-        if _catch_up(folder, ended_job):
+        # A supervisor may be holding its nodes meanwhile, so other runs get only the short pauses.
+        if _catch_up(folder, ended_job, for_others=pause < 10):
             break
         time.sleep(pause)
     # Several runs may have shared the job.
@@ -95,7 +96,7 @@ def wake(folder: RunFolder, hook_arguments: Sequence[str]) -> None:
                     subprocess.run(report_command(user), cwd=user.path)
 
 
-def _catch_up(folder: RunFolder, ended_job: str | None) -> bool:
+def _catch_up(folder: RunFolder, ended_job: str | None, for_others: bool) -> bool:
     """Book what waits. Returns whether nothing is left that another try could mend."""
     problems: list[str] = []
     was_unanswered = folder.history().current.unanswered
@@ -113,7 +114,7 @@ def _catch_up(folder: RunFolder, ended_job: str | None) -> bool:
         print(problem, file=sys.stderr)
     history = folder.history()
     end_is_unseen = ended_job and history.status in LIVE and history.current.job_id == ended_job
-    waiting = [history, *(state.history for state in tried)]
+    waiting = [history, *(state.history for state in tried if for_others)]
     return is_tidy and not end_is_unseen and not any(map(_met_passing_failure, waiting))
 
 

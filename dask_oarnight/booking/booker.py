@@ -312,15 +312,20 @@ class Booker:
             self._attach_hook(job, attempt.job_id, attempt.number)
 
     def _attach_hook(self, job: Submission, job_id: str, number: int) -> None:
-        # Two hooks do no harm, so a failure is simply tried again.
-        for is_last_try in (False, True) if job.hook else ():
+        if not job.hook:
+            return
+        # Two hooks do no harm, so a passing failure is simply tried again.
+        for pause in (0, 2, 10):
+            time.sleep(pause)
             try:
                 self.scout.backend.attach_hook(job, job_id)
                 return
             except (Refused, BackendDown) as error:
-                if is_last_try:
-                    words = f"If job {job_id} is killed, nothing follows it until 'oarnight deploy'. {error}"
-                    self._journal.record("note", number, text=words)
+                failure = error
+            if isinstance(failure, Refused):
+                break
+        words = f"If job {job_id} is killed, nothing follows it until 'oarnight deploy'. {failure}"
+        self._journal.record("note", number, text=words)
 
 
 def _next_guess(refused: Window, when: When) -> int:

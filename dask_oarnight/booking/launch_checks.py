@@ -20,12 +20,7 @@ sys.exit(f"it finds no {missing[0]}" if missing else 0)
 _CANNOT_EXECUTE, _NOT_FOUND = 126, 127
 
 
-def check(request: Request) -> None:
-    _check_shell(request)
-    check_python(request, nodes_are_foreign=False)
-
-
-def _check_shell(request: Request) -> None:
+def check_shell(request: Request) -> None:
     scripts = []
     if request.job_script_prologue:
         scripts.append(

@@ -140,7 +140,7 @@ def check_request(request: Request) -> Request:
         if ours in (request.scheduler_options or {}):
             raise BadInput(f"scheduler_options: the run sets {ours!r} itself. Leave it out.")
     _check_dask_arguments(request)
-    launch_checks.check(request)
+    launch_checks.check_shell(request)
     _check_notifications(request)
     staged = _existing("stage_in", request.stage_in)
     if len({os.path.basename(path) for path in staged}) < len(staged):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dask_oarnight import backends, config, text, variables
-from dask_oarnight.booking import dask_settings, preflight
+from dask_oarnight.booking import dask_settings, launch_checks, preflight
 from dask_oarnight.booking.booker import Booker, submission
 from dask_oarnight.booking.receipt import receipt
 from dask_oarnight.booking.reconcile import RunState, look
@@ -96,7 +96,8 @@ class Application:
         self.notes = preflight.check_script(program, resolved, is_running)
         scout, notes = open_scout(preflight.check_request(resolved.request), not resolved.request.dry_run)
         self.scout, self.request = scout, (request := scout.request)
-        self.notes += notes
+        self.notes += notes + launch_checks.check_python(request, scout.backend.has_foreign_nodes())
+        self._is_interface_ours = request.interface != resolved.request.interface
         self._when = scout.when(self._asked)
         if span := next(spans(self._when, request.walltime, scout.policy, self._asked), None):
             preflight.check_margin(request, span.shortest)
@@ -142,6 +143,7 @@ class Application:
             "site": scout.site,
             "timezone": scout.policy.calendar.timezone,
             "directory": self._program.directory,
+            "automatic_interface": self._is_interface_ours,
             "frontend": socket.getfqdn() if scout.backend.real_nodes else None,
         }
         # "auto" is settled now: a node, or a later release, might settle it otherwise.
@@ -156,7 +158,10 @@ class Application:
             with folder.claim():
                 Booker(folder, folder.journal("day"), scout).book_now()
             if not may_queue and not (attempt := folder.history().current).job_id:
-                raise Refused(f"It would have to wait. {attempt.reason}")
+                # If a job may exist, no other site must be asked.
+                raise (BackendDown if attempt.unanswered else Refused)(
+                    f"It would have to wait. {attempt.reason}"
+                )
         except BaseException as error:
             self._undo(folder, error)
             raise

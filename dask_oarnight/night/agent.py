@@ -14,7 +14,7 @@ from multiprocessing import forkserver
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dask_oarnight.night import health, process
+from dask_oarnight.night import fast_network, health, process
 from dask_oarnight.night.link import Link
 from dask_oarnight.night.plan import Plan, scratch_notes, scratch_path
 from dask_oarnight.night.staging import Staging
@@ -117,7 +117,7 @@ class _Agent:
         )
         self._staging = Staging(scratch, node)
         self._crew: Crew | None = None
-        self._checked = False
+        self._checked = self._has_fast_network = False
         self._has_forkserver = has_forkserver
 
     async def serve(self) -> None:
@@ -153,6 +153,7 @@ class _Agent:
             if message["op"] == "finish":
                 return
             if self._crew:
+                self._crew.uses_fast_network = message["fast"]
                 self._crew.keep_up(message["names"], message["enforce"])
 
     def _wrap_up(self, link: Link) -> bool:
@@ -187,7 +188,13 @@ class _Agent:
             if self._has_forkserver:
                 use_running_forkserver()
             self._crew = Crew(
-                self._folder, self._plan, self._node, link, gpus, forks_workers(self._folder.request)
+                self._folder,
+                self._plan,
+                self._node,
+                link,
+                gpus,
+                forks_workers(self._folder.request),
+                self._has_fast_network,
             )
         except health.Unhealthy as error:
             link.send("trouble", trouble="unhealthy", reason=str(error))
@@ -200,6 +207,9 @@ class _Agent:
     def _check(self) -> list[str]:
         request = self._folder.request
         health.check_scratch(self._scratch, is_new=self._node != self._plan.control_node)
+        if request.interface and self._plan.interface_probe:
+            host, port = self._plan.interface_probe
+            self._has_fast_network = fast_network.reaches(request.interface, (host, port))
         gpus = health.working_gpus(request.gpus) if request.gpus else []
         if request.health_check:
             health.run_health_check(request.health_check, self._plan.directory, self._node)

@@ -50,9 +50,18 @@ class Crew:
     """Keeps up the workers that the supervisor wants on this node."""
 
     def __init__(
-        self, folder: RunFolder, plan: Plan, node: str, link: Link, gpus: list[str], fork: bool
+        self,
+        folder: RunFolder,
+        plan: Plan,
+        node: str,
+        link: Link,
+        gpus: list[str],
+        fork: bool,
+        has_fast_network: bool,
     ) -> None:
         self._request, self._plan, self._link, self._fork = folder.request, plan, link, fork
+        self._is_interface_ours = folder.record.get("automatic_interface", False)
+        self._has_fast_network, self.uses_fast_network = has_fast_network, False
         self._security = dask_security(folder)
         self._directory = f"{os.environ[process.SCRATCH]}-dask"
         os.mkdir(self._directory, 0o700)
@@ -72,9 +81,8 @@ class Crew:
         self._offer()
 
     def _offer(self) -> None:
-        self._link.send(
-            "offer", workers={name: [size.threads, size.memory] for name, size in self._sizes.items()}
-        )
+        workers = {name: [size.threads, size.memory] for name, size in self._sizes.items()}
+        self._link.send("offer", workers=workers, has_fast_network=self._has_fast_network)
 
     def keep_up(self, names: list[str], enforce: bool) -> None:
         self._wanted = set(names) & self._sizes.keys()
@@ -130,7 +138,8 @@ class Crew:
         }
 
     def _interface(self) -> str | None:
-        return None if self._plan.supervisor[0] == LOOPBACK else self._request.interface
+        is_given_up = self._is_interface_ours and not self.uses_fast_network
+        return None if is_given_up or self._plan.supervisor[0] == LOOPBACK else self._request.interface
 
     async def _run_nanny(self, name: str, size: WorkerSize) -> None:
         preloads = Preloads.configured("worker").after([_WORKER_SETUP])

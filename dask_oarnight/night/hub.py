@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from dask_oarnight import text
 from dask_oarnight.night.children import settled
+from dask_oarnight.night.fast_network import FastNetwork
 from dask_oarnight.night.link import LONGEST_MESSAGE, Link, Message, tls
 from dask_oarnight.night.plan import LOOPBACK
 from dask_oarnight.night.roster import NodeState, Roster, Trouble, node_of
@@ -52,6 +53,8 @@ class Hub:
         self._stop_order: Message | None = None
         self._closing = False
         self._flushed: asyncio.Future[bool] = self._loop.create_future()
+        chosen = folder.request.interface if folder.record.get("automatic_interface") else None
+        self.fast_network = FastNetwork(chosen, owner.note, self._direct_all)
         self._began, self._first_start = self._loop.time(), 0.0
         # The script has got as far as its cluster.
         self.script_called = asyncio.Event()
@@ -112,6 +115,8 @@ class Hub:
         async for message in link:
             if message["op"] == "offer":
                 node.workers = message["workers"]
+                if not self.fast_network.admits(node.name, message["has_fast_network"]):
+                    self.fail_node(node, "broken", "it came late, and cannot reach the network of the others")
                 self.prepared[node.name].set()
                 self._direct(node)
                 self._changed(node)
@@ -140,8 +145,7 @@ class Hub:
                 self._changed(node)
 
         self._scheduler = link
-        for node in self.roster.usable:
-            self._direct(node)
+        self._direct_all()
         await self._serve_stoppable(link, handle)
         self._scheduler = None
 
@@ -163,18 +167,27 @@ class Hub:
         if not self._stop_order:
             self._stoppables.remove(peer)
 
+    def _direct_all(self) -> None:
+        for node in self.roster.usable:
+            self._direct(node)
+
     def _direct(self, node: NodeState, enforce: bool = True) -> None:
         """Tell the node's agent which workers to keep up; with ``enforce``, also to stop the others."""
         if (
             self._scheduler
             and node.workers
             and not self._stop_order
+            and self.fast_network.is_used is not None
             and (link := self._agents.get(node.name))
         ):
-            link.send("workers", names=self.roster.wanted_on(node), enforce=enforce)
+            link.send(
+                "workers", names=self.roster.wanted_on(node), enforce=enforce, fast=self.fast_network.is_used
+            )
 
     def _changed(self, node: NodeState | None = None) -> None:
         roster = self.roster
+        if self.fast_network.is_used is None and all(usable.workers for usable in roster.usable):
+            self.fast_network.choose()
         if node and not node.was_ready:
             first = not roster.any_was_ready
             roster.refresh(node)

@@ -31,6 +31,8 @@ class Plan:
     # Cores and memory granted, by node.
     nodes: dict[str, list[Any]]
     directory: str
+    # Where nodes try the interface that we chose, if there is one to try.
+    interface_probe: tuple[str, int] | None = None
 
     def write(self, folder: RunFolder, attempt: int) -> None:
         files.publish_json(folder.attempt(attempt) / "plan.json", asdict(self))
@@ -56,12 +58,12 @@ def own_address(allocation: Allocation, frontend: str | None) -> str:
     return LOOPBACK
 
 
-def scheduler_address(request: Request, own: str) -> str:
+def scheduler_address(request: Request, own: str, is_interface_ours: bool = False) -> str:
     """Chosen before the scheduler starts, so that the script and the agents need not wait for it."""
     options = request.scheduler_options or {}
     host, _, port = str(options.get("host") or "").rpartition("://")[2].partition(":")
     if not host or host == "0.0.0.0":
-        interface = options.get("interface") or request.interface
+        interface = options.get("interface") or (None if is_interface_ours else request.interface)
         host = interface_address(interface) if interface and own != LOOPBACK else own
     protocol = (request.protocol or ("tls" if request.security else "tcp")).removesuffix("://")
     chosen = port or options.get("port") or _free_port(host, hold=protocol in ("tcp", "tls"))

@@ -166,11 +166,14 @@ class Supervisor:
             results=results["folder"],
             deadline=self._end - self._margin,
             supervisor=await self._hub.listen(host),
-            scheduler=plan.scheduler_address(self._request, host),
+            scheduler=plan.scheduler_address(
+                self._request, host, folder.record.get("automatic_interface", False)
+            ),
             control_node=allocation.here,
             control_scratch=self._scratch,
             nodes={node.name: [node.cores, node.memory] for node in allocation.nodes},
             directory=os.environ["OARNIGHT_DIRECTORY"],
+            interface_probe=self._hub.fast_network.open_probe(allocation.here),
         )
         self._record(
             "started",

@@ -66,7 +66,11 @@ async def simulate(folder, ready):
         await asyncio.sleep(SLOW_START * (node in SLOW))
         link = await Link.open(address, folder.certificate)
         link.send("agent", node=node)
-        link.send("offer", workers={f"{node}-{index}": [1, 2**30] for index in range(WORKERS)})
+        link.send(
+            "offer",
+            workers={f"{node}-{index}": [1, 2**30] for index in range(WORKERS)},
+            has_fast_network=False,
+        )
         async for message in link:
             if message["op"] == "finish":
                 break

@@ -206,6 +206,8 @@ def test_doctor_names_a_misspelt_key(local):
     output = local.oarnight("doctor", "--backend", "local", code=1).stdout
     assert "'walltime'?" in output
     assert "batch system: local" in output
+    local.configure("jobqueue: {oar: {memory: banana}}")
+    assert "jobqueue.oar.memory" in local.oarnight("doctor", "--backend", "local", code=1).stdout
 
 
 def test_bad_nodes_are_added_listed_and_cleared_by_hand(local):

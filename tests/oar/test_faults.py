@@ -196,3 +196,12 @@ def test_the_disk_fills_up(oar, testbed):
     oar.write("go")
     status = assert_right_result(oar, run)
     assert "are not saved: No space left on device" in " ".join(status["warnings"])
+
+
+def test_the_disk_is_full_as_a_local_job_starts(oar, testbed):
+    oar.state = testbed.small_disk() / "oarnight"
+    oar.environment["XDG_STATE_HOME"] = "/mnt"
+    oar.stand_in("fill", "cat /dev/zero >/mnt/filler")
+    run = oar.submit("", "--backend", "local", "--job-script-prologue", "fill")
+    assert "No space left on device" in oar.json("wait", run, code=1)["reason"]
+    assert oar.status(run)["status"] == "FAILED"

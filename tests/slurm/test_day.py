@@ -1,5 +1,6 @@
-"""What real Slurm is asked for. No job runs here."""
+"""What real Slurm is asked for. Hardly a job runs here."""
 
+import json
 import time
 from datetime import datetime
 
@@ -120,3 +121,13 @@ def test_doctor_asks_for_no_ssh_key(slurm):
     assert findings["batch system"]["detail"].startswith("Slurm 2")
     assert (findings["nodes"]["level"], findings["nodes"]["detail"]) == ("ok", "3 nodes would suit the job")
     assert "rebooking ssh" not in findings
+
+
+def test_verify_tells_of_answers_that_would_be_misread(slurm, testbed):
+    slurm.stand_in("squeue", '/usr/bin/squeue "$@" | sed s/PENDING/DOZING/')
+    only_one_case = (
+        "from dask_oarnight.cli import main, verify; del verify.CASES[1:]; main(['verify', '--json'])"
+    )
+    (result,) = json.loads(slurm.run("python", "-c", only_one_case, code=1).stdout)
+    assert "was waiting, and Slurm's answer reads as unknown" in result["detail"]
+    until(lambda: not testbed.live_jobs())

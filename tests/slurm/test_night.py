@@ -1,22 +1,38 @@
 """Jobs that run on real Slurm."""
 
 import pytest
-from support.site import ROOT, until
+from support.site import until
 from support.slurm import NODES
 
 from dask_oarnight.night.plan import Plan
 
 
-def test_the_readmes_example_runs_unchanged(slurm, testbed):
-    slurm.write("grid_search.py", (ROOT / "docs/examples/grid_search.py").read_text())
-    settings = {"RESERVATION": "now", "WALLTIME": "10m", "PROCESSES": "1"}
-    slurm.run(
-        "python", "grid_search.py", env={f"DASK_JOBQUEUE__OARNIGHT__{k}": v for k, v in settings.items()}
-    )
+def test_whole_nodes_are_used_and_the_login_nodes_settings_stay_there(slurm, testbed):
+    script = """
+        import json, os, resource
+        from distributed import Client
+
+        def describe():
+            return resource.getrlimit(resource.RLIMIT_CPU)[0], os.environ.get("SRUN_DEBUG"), os.environ["run"]
+
+        print(json.dumps([describe(), *Client().run(describe).values()]))
+    """
+    slurm.write("script.py", script)
+    flags = [
+        *slurm.flags,
+        "--nodes",
+        3,
+        "--processes",
+        1,
+        "--job-script-prologue",
+        "export SRUN_CPUS_PER_TASK=9",
+    ]
+    limited = ["sh", "-c", 'ulimit -t 60; exec "$@"', "sh", "oarnight", "submit", *flags, "script.py"]
+    slurm.run(*limited, env={"SRUN_DEBUG": "1", "run": "x"})
     (run,) = slurm.runs()
     status = slurm.finish(run.id)
     assert (status["backend"], status["attempts"][0]["nodes"], status["warnings"]) == ("slurm", NODES, [])
-    assert "Best: C=" in slurm.log(run.id)
+    assert slurm.printed(run.id) == [[-1, None, "x"]] * 4
     assert Plan.read(run, 1).nodes == {node: [4, 8000 * 2**20] for node in NODES}
     until(lambda: not testbed.live_jobs())
 

@@ -1,9 +1,11 @@
 """What is refused by day, before any batch system is asked."""
 
+import sys
+
 import pytest
 
 from dask_oarnight import OARNightCluster, OARNightError, OARNightJob, config
-from dask_oarnight.booking import preflight
+from dask_oarnight.booking import launch_checks, preflight
 from dask_oarnight.errors import BadInput
 from dask_oarnight.runs.program import Program
 
@@ -21,14 +23,40 @@ from dask_oarnight.runs.program import Program
         ({"worker_extra_args": "--resources n=$(nproc)"}, "Export its value"),
         ({"scheduler_options": {"port": 10**400}}, "0 to 65535"),
         ({"stage_in": ["/usr/bin/env", "/bin/env"]}, "would collide"),
-        ({"python": "no-such-python"}, "not on PATH"),
-        ({"python": "/no/such/python"}, "No such file"),
+        ({"python": "env 'A=1 python"}, "python is not valid shell"),
+        ({"job_script_epilogue": "if"}, "job_script_epilogue is not valid shell"),
         ({"notify": "nosuchservice://token"}, r"entry 1 \(nosuchservice://...\)"),
     ],
 )
 def test_options_that_cannot_work(options, words):
     with pytest.raises(BadInput, match=words):
         preflight.check_request(config.resolve(options).request)
+
+
+@pytest.mark.parametrize(
+    ("python", "words"),
+    [
+        ("no-such-python", "not on PATH"),
+        ("/no/such/python", "No such file"),
+        ("env A=1 /no/such/python", "No such file"),
+        (f"{sys.executable} -IS", "it finds no dask_oarnight"),
+    ],
+)
+def test_an_interpreter_that_cannot_work(python, words):
+    with pytest.raises(BadInput, match=words):
+        launch_checks.check_python(config.resolve({"python": python}).request, nodes_are_foreign=False)
+
+
+def test_an_interpreter_for_other_nodes_is_not_held_against_the_run(tmp_path):
+    def notes(python, nodes_are_foreign=False):
+        return launch_checks.check_python(config.resolve({"python": python}).request, nodes_are_foreign)
+
+    foreign = tmp_path / "my python"
+    foreign.write_bytes(b"\x7fELF" + bytes(100))
+    foreign.chmod(0o755)
+    assert "was not checked" in notes(foreign)[0]
+    assert "was not checked" in notes("/bin/false", nodes_are_foreign=True)[0]
+    assert notes(f"A=1 {sys.executable}") == []
 
 
 def test_a_notebook_is_refused_and_a_local_cluster_is_pointed_out(tmp_path):

@@ -1,0 +1,117 @@
+"""Each batch command of a two-attempt run fails, hangs, prints nothing and prints nonsense, in turn."""
+
+import shutil
+
+import pytest
+from support.simulation import FAULTS
+
+from dask_oarnight.booking import actions, backlog
+from dask_oarnight.booking.reconcile import look
+from dask_oarnight.errors import BackendDown
+
+
+def two_attempts(simulation, first_ending):
+    """The run, with a look at each stage."""
+    folder = simulation.book(cluster="alpha" if simulation.system.name == "oar" else None)
+    if look(folder).status == "QUEUED":
+        # As its receipt tells the user to.
+        simulation.pass_time(400)
+        backlog.deploy(simulation.state, [])
+    for ending in (first_ending, "COMPLETED"):
+        assert look(folder).status == "BOOKED"
+        (job,) = simulation.system.live()
+        assert simulation.start(folder, job)
+        assert look(folder).status == "RUNNING"
+        simulation.end(folder, job, ending)
+    return folder
+
+
+def break_command(simulation, position, fault, has_effect, seconds):
+    """That call goes wrong, and so do the same command's next ones for that long."""
+    broken = {}
+
+    def decide(words):
+        if len(simulation.calls) == position:
+            broken[words[0]] = simulation.now + seconds
+        return (fault, has_effect) if simulation.now <= broken.get(words[0], 0) else None
+
+    simulation.fault = decide
+
+
+def start_afresh(simulation):
+    simulation.system, simulation.calls = type(simulation.system)(), []
+    shutil.rmtree(simulation.state)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    ("first_ending", "seconds"), [(None, 0), ("INTERRUPTED", 45)], ids=["killed", "lasting"]
+)
+def test_the_run_completes_and_no_job_is_left_or_booked_twice(either, fault, first_ending, seconds):
+    two_attempts(either, first_ending)
+    calls = list(either.calls)
+    assert len({words[0] for words in calls}) >= 3
+    cases = [(position, False) for position in range(1, len(calls) + 1)]
+    cases += [(position, True) for position, words in enumerate(calls, 1) if words[0] in ("oarsub", "sbatch")]
+    for position, has_effect in cases:
+        print("Breaking", calls[position - 1][:3], "with its effect" * has_effect)
+        start_afresh(either)
+        break_command(either, position, fault, has_effect, seconds)
+        history = look(two_attempts(either, first_ending)).history
+        assert [attempt.status for attempt in history.attempts] == ["INTERRUPTED", "COMPLETED"]
+        assert len([job for job in either.system.jobs.values() if not job.name.startswith("after.")]) == 2
+        assert either.system.live() + either.system.live(hooks=True) == []
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_cancel_removes_the_job_whichever_command_goes_wrong(either, fault):
+    folder = either.book()
+    before = len(either.calls)
+    actions.cancel(folder)
+    for position in range(before + 1, len(either.calls) + 1):
+        start_afresh(either)
+        break_command(either, position, fault, False, 0)
+        folder = either.book()
+        assert actions.cancel(folder)
+        assert (look(folder).status, either.system.live()) == ("CANCELLED", [])
+
+
+def test_a_cancellation_that_is_not_confirmed_is_an_error_and_still_holds(either):
+    folder = either.book()
+    either.fault = lambda words: ("fail", False)
+    with pytest.raises(BackendDown, match="has not confirmed"):
+        actions.cancel(folder)
+    assert not either.start(folder, *either.system.live())
+
+
+def test_a_job_that_appears_long_after_its_submission_hung_is_removed(either):
+    delayed = []
+
+    def hang_once(words):
+        if words[0] in ("oarsub", "sbatch") and not delayed:
+            delayed.append(words)
+            return "hang", False
+        return None
+
+    either.fault = hang_once
+    folder = either.book(max_attempts=1)
+    assert look(folder).status == "QUEUED"
+    backlog.deploy(either.state, [])
+    (job,) = either.system.live()
+    getattr(either.system, delayed[0][0])(*delayed[0][1:])
+    assert len(either.system.live()) == 2
+    either.start(folder, job)
+    backlog.wake(folder, [])
+    assert either.system.live() == [job]
+
+
+def test_a_refused_continuation_waits_and_fails_only_if_the_refusal_lasts(either):
+    folder = either.book()
+    (job,) = either.system.live()
+    either.start(folder, job)
+    either.system.rule = lambda words: "the queue is closed"
+    either.end(folder, job)
+    state = look(folder)
+    assert (state.status, "the queue is closed" in state.history.reason) == ("QUEUED", True)
+    either.pass_time(3600)
+    assert backlog.deploy(either.state, [])[0].status == "FAILED"

@@ -1,0 +1,63 @@
+"""Real OAR with what Grid'5000 has, or may have: short forms, stricter rules, other networks and architectures."""
+
+import sys
+
+from support.oar import ALPHA
+
+RULE = r"""
+die("[ADMISSION RULE] Error: not here\n") if $notify =~ /exec:/ or grep { /^(postpone|deadline)/ } @{$type_list};
+$jobproperties =~ s/^(?:cluster=)?(alpha|beta)$/cluster='$1'/;
+"""
+
+
+def test_short_forms_and_refused_additions_are_booked(oar, testbed):
+    testbed.is_spoilt = True
+    rule = oar.write("rule.pl", RULE)
+    testbed.root("frontend", "runuser", "-u", "oar", "--", "oaradmissionrules", "-n", "-P", 1, "-r", rule)
+    for properties in ("beta", "cluster=beta"):
+        run = oar.submit("", "--properties", properties, "--booking", "batch", "--reservation", "+3h")
+        status = oar.status(run)
+        job = testbed.job(status["attempts"][0]["job_id"])
+        assert {resource["network_address"][:4] for resource in job["reserved_resources"].values()} == {
+            "beta"
+        }
+        assert [note.split(",")[0].split(".")[0] for note in status["warnings"]] == [
+            "The site refused --notify exec:",
+            "The site refused the job type postpone",
+        ]
+    oar.oarnight("cancel", "--all")
+
+
+def test_foreign_nodes_run_their_own_python_and_fall_back_to_ethernet(oar, testbed):
+    testbed.is_spoilt = True
+    for number in (1, 2):
+        testbed.root(
+            f"alpha-{number}", "ip", "addr", "add", f"10.78.0.{number}/24", "dev", "eth0", "label", "eth0:ib"
+        )
+    # The frontend's interpreter runs only there, and the nodes' only on them.
+    only_on = 'case $(hostname) in {}*) exec {} "$@" ;; esac; echo "Exec format error" >&2; exit 126'
+    oar.stand_in("x86-python", only_on.format("frontend", sys.executable))
+    oar.stand_in("arm-python", only_on.format("alpha", sys.executable))
+    script = """
+        import json
+        from distributed import Client
+        print(json.dumps(sorted(address.split(":")[1][2:] for address in Client().nthreads())))
+    """
+    oar.write("script.py", script)
+    book = f"""
+import dataclasses, sys
+from dask_oarnight import OARNightCluster
+from dask_oarnight.backends.oar import OarBackend
+sys.executable = "{oar.inside}/bin/x86-python"
+OarBackend.settle = lambda self, request: (dataclasses.replace(request, interface="eth0:ib"), [])
+options = dict(reservation="now", walltime="10m", cluster="alpha", cores=1, python="{oar.inside}/bin/arm-python")
+print(OARNightCluster.book("script.py", nodes=int(sys.argv[1]), **options).id)
+"""
+    seen = []
+    for nodes in (2, 3):
+        run = oar.run("python", "-c", book, nodes).stdout.split()[-1]
+        seen.append((oar.finish(run)["warnings"], oar.printed(run)))
+        testbed.assert_idle()
+    note = f"eth0:ib does not work on {ALPHA[2]}, so Dask uses Ethernet on every node."
+    assert seen[0] == ([], ["10.78.0.1", "10.78.0.2"])
+    assert (seen[1][0], len(seen[1][1]), "10.78" in str(seen[1][1])) == ([note], 3, False)
