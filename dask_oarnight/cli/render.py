@@ -184,10 +184,13 @@ def _attempt_story(state: RunState, attempt: Attempt, width: int) -> Iterator[st
         )
         lines = [f"Started {text.moment(start, zone)}, {length}"]
         lines.append(f"{text.count(len(attempt.hosts), 'node')}: {text.some_of(attempt.hosts, 8)}")
-        if (progress := state.folder.progress(attempt.number)).get("total"):
+        counts = state.folder.task_counts(attempt.number)
+        if counts["total"]:
             lines.append(
-                f"Tasks: {progress['done']:,} of {progress['total']:,} done, {progress['failed']:,} failed"
+                f"Tasks: {counts['done']:,} of {counts['total']:,} done, {counts['failed']:,} failed"
             )
+        if counts["saved"] or counts["reused"]:
+            lines.append(f"Results: {counts['saved']:,} saved, {counts['reused']:,} reused")
     else:
         lines = ["It never started."]
     lines += [

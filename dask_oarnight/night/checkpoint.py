@@ -1,7 +1,8 @@
 """``@checkpointed``: results that outlive their job."""
 
+import copyreg
 import functools
-import itertools
+import os
 import sys
 import types
 from collections.abc import Callable
@@ -10,68 +11,56 @@ from inspect import iscoroutinefunction, isgeneratorfunction
 from typing import Any, TypeVar, cast
 
 from dask_oarnight.errors import BadInput
+from dask_oarnight.night import process, staging
 from dask_oarnight.night.context import Session, session
-from dask_oarnight.night.fingerprint import Fingerprint
-from dask_oarnight.night.results import MISSING, Results
+from dask_oarnight.results import code, generators
+from dask_oarnight.results.past import Past
+from dask_oarnight.results.places import Places
+from dask_oarnight.results.saver import Saver
+from dask_oarnight.results.watching import Unwatched
 from dask_oarnight.runs import files
 from dask_oarnight.runs.aftermath import CHECKPOINTED_MARK
+from dask_oarnight.runs.calls import CallLog
+from dask_oarnight.runs.snapshot import Snapshot
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-class _Saver:
-    def __init__(self, own: Session) -> None:
-        self._session = own
-        self._code_root = f"{own.folder.path}/code/"
-        self._results = Results(own.folder.results / own.plan.results, f"{own.attempt}-{files.HOST}")
-        self._hits = itertools.count(1)
-        self.reused = 0
-        with suppress(OSError):
-            files.first_to_mark(own.folder.results / CHECKPOINTED_MARK)
-
-    def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        fingerprint = self._fingerprint(function, args, kwargs)
-        if fingerprint is None:
-            return function(*args, **kwargs)
-        before = fingerprint.file_states()
-        result = self._results.load(fingerprint.key(before), fingerprint.classes)
-        if result is not MISSING:
-            self.reused = next(self._hits)
-            return result
-        result = function(*args, **kwargs)
-        if not self._session.is_cut_short():
-            # A file that the call created is its output, and will be there next time.
-            states = [old or new for old, new in zip(before, fingerprint.file_states(), strict=True)]
-            try:
-                self._results.save(fingerprint.key(states), result, fingerprint.classes)
-            except Exception as error:
-                self._cannot_save(function, error.strerror if isinstance(error, OSError) else repr(error))
-        return result
-
-    def _fingerprint(self, function: Callable[..., Any], *call: Any) -> Fingerprint | None:
-        fingerprint = Fingerprint(self._code_root)
-        try:
-            fingerprint.add_call(function, *call)
-        except Exception as error:
-            self._cannot_save(
-                function, f"its arguments or the globals that it reads cannot be hashed ({error})"
-            )
-            return None
-        return fingerprint
-
-    def _cannot_save(self, function: Callable[..., Any], why: str | None) -> None:
-        name = getattr(function, "__qualname__", type(function).__name__)
-        self._session.note(
-            f"Some results of {name} are not saved: {str(why)[:200]}. The computation goes on."
-        )
+_savers: dict[Session, Saver] = {}
 
 
-_savers: dict[Session, _Saver] = {}
+def _new_saver(own: Session) -> Saver:
+    folder, patterns = own.folder, own.folder.request.stage_out
+    with suppress(OSError):
+        files.first_to_mark(folder.results / CHECKPOINTED_MARK)
+    snapshot = Snapshot(folder.code(own.plan.code_version))
+    places = Places(
+        run=str(folder.path),
+        code=str(folder.code(own.plan.code_version)),
+        script=snapshot.frozen(snapshot.program.script),
+        checkpoint=str(folder.checkpoint),
+        results=str(folder.results / own.plan.results),
+        home=own.plan.directory,
+        scratch=os.environ[process.SCRATCH],
+        is_staged_out=functools.partial(staging.is_named, patterns=patterns) if patterns else None,
+    )
+    return Saver(own, places, Past(folder.history, own.attempt), CallLog(folder.calls(own.attempt)))
 
 
 def reused() -> int:
-    """How many results this process has loaded instead of computing them."""
-    return sum(saver.reused for saver in _savers.values())
+    """How many results this process has taken from earlier attempts."""
+    return sum(saver.log.reused for saver in _savers.values())
+
+
+def flush_logs() -> None:
+    for saver in list(_savers.values()):
+        saver.log.flush()
+
+
+def is_whole_task(caller: types.FrameType) -> bool:
+    """Whether a worker made the call as a task by itself. With a Dask that works otherwise, less is saved."""
+    if caller.f_globals.get("__name__") != "dask._task_spec" or caller.f_back is None:
+        return False
+    return caller.f_back.f_globals.get("__name__") == "distributed.worker"
 
 
 class _Checkpointed:
@@ -86,18 +75,39 @@ class _Checkpointed:
         own = session()
         if own is None:
             return self.__wrapped__(*args, **kwargs)
-        saver = _savers.get(own) or _savers.setdefault(own, _Saver(own))
-        return saver.call(self.__wrapped__, args, kwargs)
+        if own not in _savers:
+            with Unwatched():
+                _savers.setdefault(own, _new_saver(own))
+        return _savers[own].call(self.__wrapped__, args, kwargs, is_whole_task(sys._getframe(1)))
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        name = getattr(self, "__qualname__", "")
-        found: Any = sys.modules.get(self.__module__) if self.__module__ != "__main__" else None
-        for part in name.split("."):
-            found = getattr(found, part, None)
-        return name if found is self else (_Checkpointed, (self.__wrapped__,))
+        if code.is_found_by_name(self):
+            if self.__module__ not in code.MAIN:
+                return str(vars(self)["__qualname__"])
+            if carrier := vars(self).get("_carrier"):
+                return copyreg.__newobj__, (_Checkpointed,), carrier  # type: ignore[attr-defined]
+        return _Checkpointed, (self.__wrapped__,)
+
+    def __setstate__(self, carrier: Callable[[], Callable[..., Any]]) -> None:
+        functools.update_wrapper(self, carrier(), updated=())
+
+    def _add_carrier(self) -> None:
+        """The script's function has lost its name to this object, and plain pickle needs a name.
+
+        The carrier has one, as an attribute of ours. Cloudpickle still sends it by value, as a worker needs.
+        """
+        function = self.__wrapped__
+
+        def carrier() -> Callable[..., Any]:
+            return function
+
+        carrier.__module__ = self.__module__
+        carrier.__qualname__ = f"{vars(self).get('__qualname__')}._carrier"
+        carrier.__annotations__ = {}
+        self._carrier = carrier
 
     def __repr__(self) -> str:
         return f"checkpointed({self.__wrapped__!r})"
@@ -107,11 +117,17 @@ def checkpointed(function: Function) -> Function:
     """Save each result of a pure function as its task ends, and reuse it in the run's later attempts.
 
     A result is reused when the arguments, the closure and the globals that the function reads are equal,
-    and the code, the packages and the run's ``inputs`` have not changed. Exceptions are not saved.
+    the files that the call used are as it left them, and the code, the packages and the run's ``inputs``
+    have not changed. Exceptions are not saved, nor is a call that changes its arguments.
     Outside a run, the function is simply called.
     """
     if hasattr(function, "__dask_graph__"):
         raise BadInput("Put @checkpointed below @delayed, next to the function.")
     if not callable(function) or iscoroutinefunction(function) or isgeneratorfunction(function):
         raise BadInput(f"checkpointed needs a plain function that returns its result, not {function!r}.")
-    return cast(Function, _Checkpointed(function))
+    if process.RUN in os.environ:
+        generators.mark_copies()
+    wrapper = _Checkpointed(function)
+    if wrapper.__module__ in code.MAIN:
+        wrapper._add_carrier()
+    return cast(Function, wrapper)

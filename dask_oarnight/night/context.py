@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Hashable
@@ -14,11 +15,14 @@ from dask_oarnight.errors import OARNightError
 from dask_oarnight.night import process
 from dask_oarnight.night.link import BlockingLink, Message
 from dask_oarnight.night.plan import Plan
+from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
 
 logger = logging.getLogger("dask_oarnight")
 
 Callback = TypeVar("Callback", bound=Callable[[], object])
+# Asking the supervisor would slow a shorter call, which relies on having heard the order to stop.
+_WORTH_ASKING = 0.1
 
 
 class Session:
@@ -33,7 +37,8 @@ class Session:
         # A worker replaces these: there, a callback belongs to a task and lasts as long as it runs.
         self.current_owner: Callable[[], Hashable] = lambda: None
         self.live_owners: Callable[[], Collection[Hashable]] = lambda: [None]
-        self.is_listening = False
+        self.is_listening = self.is_worker = False
+        self._has_asked = False
         self._callbacks: dict[Hashable, list[Callable[[], object]]] = {}
         self._cut_short: set[Hashable] = set()
         self._noted: set[str] = set()
@@ -71,11 +76,49 @@ class Session:
 
     def interrupt(self, reason: str) -> None:
         self._cut_short.add(self.current_owner())
+        self._tell_ancestors()
         self.ask("interrupt", reason=reason)
 
     def is_cut_short(self) -> bool:
-        """Whether the caller was told to wrap up, so that what it returns may be partial."""
-        return bool(self._cut_short) and self.current_owner() in self._cut_short
+        """Whether the caller was told to wrap up. What no task owns may be any task's helper thread."""
+        return bool(self._cut_short) and not self._cut_short.isdisjoint((None, self.current_owner()))
+
+    def may_be_partial(self, seconds: float, has_children: bool) -> bool:
+        """Whether the clean stop may have touched the call that is ending, or anything that it waited for."""
+        if self.is_cut_short():
+            return True
+        if _has_client() and self._is_stopping(seconds):
+            return True
+        may_have_mark = has_children or self.stopping or seconds > _WORTH_ASKING
+        return may_have_mark and os.path.lexists(self._mark(os.getpid()))
+
+    def _is_stopping(self, seconds: float) -> bool:
+        """Another node can hear of the stop, and return a partial result, before this one hears of it."""
+        self.listen()
+        if self.stopping:
+            return True
+        if self._has_asked and seconds < _WORTH_ASKING:
+            return False
+        try:
+            if self.ask("stopping").get("stopping"):
+                return True
+        except OARNightError:
+            return True
+        self._has_asked = True
+        return False
+
+    def _mark(self, pid: int) -> Path:
+        return self.folder.cut_short(self.attempt) / f"{files.HOST}-{pid}"
+
+    def _tell_ancestors(self) -> None:
+        """A checkpointed call in one of them may be waiting for this process."""
+        import psutil
+
+        if not self.is_worker:
+            with suppress(OSError, psutil.Error):
+                self.folder.cut_short(self.attempt).mkdir(mode=0o700, exist_ok=True)
+                for ancestor in psutil.Process().parents():
+                    files.first_to_mark(self._mark(ancestor.pid))
 
     def begin_stop(self) -> list[Callable[[], object]]:
         """The callbacks that are due."""
@@ -85,6 +128,8 @@ class Session:
             due = {owner: callbacks for owner, callbacks in self._callbacks.items() if owner in live}
             self._cut_short.update(due)
             self._callbacks = {}
+        if due:
+            self._tell_ancestors()
         return [callback for callbacks in due.values() for callback in callbacks]
 
     def run_callback(self, callback: Callable[[], object]) -> None:
@@ -113,6 +158,15 @@ class Session:
                 for callback in callbacks:
                     self.run_callback(callback)
                 link.send("drained")
+
+
+def _has_client() -> bool:
+    """Without one, a process cannot wait for tasks."""
+    default_client = getattr(sys.modules.get("distributed"), "default_client", None)
+    try:
+        return bool(default_client and default_client())
+    except ValueError:
+        return False
 
 
 _sessions: dict[int, Session] = {}
@@ -174,10 +228,21 @@ class CurrentRun:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A task that refers to the script's object gets its own worker's.
-        return current_run, ()
+        return _own_run, ()
 
     def __repr__(self) -> str:
         return f"<Current run {self.id}, attempt {self.attempt}, until {self.deadline:%Y-%m-%d %H:%M:%S}>"
+
+
+class _InTransit:
+    """Stands for the run in the scheduler, which unpickles each task and pickles it again."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _own_run, ()
+
+
+def _own_run() -> CurrentRun | _InTransit:
+    return current_run() or _InTransit()
 
 
 def current_run() -> CurrentRun | None:

@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 import time
-from collections import Counter, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,14 @@ from typing import Any
 from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
 
+from dask_oarnight.errors import DamagedRun
 from dask_oarnight.night.roster import node_of
 from dask_oarnight.runs import files
+from dask_oarnight.runs.folder import RunFolder
 
 _MOST_POINTS, _MOST_KINDS, _MOST_ERRORS = 240, 100, 30
 _PROGRESS_PERIOD, _METRICS_PERIOD = 2, 20
-_PENDING = ("waiting", "queued", "no-worker", "processing")
+_MOST_FORGOTTEN = 100_000
 OTHER = "(other)"
 # In the scheduler's metadata: by kind, how many tasks a script that submits them bit by bit will run in all.
 PLANNED = "oarnight-planned"
@@ -52,42 +54,76 @@ class Series:
         }
 
 
+class Tally:
+    """Counts each task once, however often it runs. A task that is dropped stays in the total."""
+
+    def __init__(self) -> None:
+        self.total: Counter[str] = Counter()
+        self.done: Counter[str] = Counter()
+        self.failed = 0
+        # The last outcome of each task that the scheduler holds, and of those that it forgot most recently.
+        self._held: dict[Key, str] = {}
+        self._forgotten: OrderedDict[Key, str] = OrderedDict()
+
+    def add(self, key: Key, kind: str) -> None:
+        if key not in self._held:
+            outcome = self._forgotten.pop(key, None)
+            self._held[key] = outcome or "pending"
+            self.total[kind] += outcome is None
+
+    def end(self, key: Key, kind: str, outcome: str) -> None:
+        self.add(key, kind)
+        before = self._held[key]
+        if before not in (outcome, "memory"):
+            self._held[key] = outcome
+            self.done[kind] += outcome == "memory"
+            self.failed += (outcome == "erred") - (before == "erred")
+
+    def forget(self, key: Key) -> None:
+        if outcome := self._held.pop(key, None):
+            self._forgotten[key] = outcome
+            if len(self._forgotten) > _MOST_FORGOTTEN:
+                self._forgotten.popitem(last=False)
+
+
 class Recorder(SchedulerPlugin):
+    """Writes an attempt's ``progress.json`` and ``metrics.json``."""
+
     name = "oarnight-recorder"
 
     def __init__(self, scheduler: Scheduler, directory: Path) -> None:
         self._scheduler, self._directory = scheduler, directory
         self._start = time.time()
         self._series = Series()
-        self._done: Counter[str] = Counter()
+        self._tally = Tally()
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._errors: dict[str, dict[str, Any]] = {}
-        self._erred = 0
-        self._reused: dict[str, int] = {}
-        self._reused_by_departed = 0
+        self._results = {"saved": 0, "reused": 0}
         self._peak_memory = 0.0
         self._last_progress: dict[str, Any] = {}
         self._writing = asyncio.Lock()
 
     def transition(self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
-        if start != "processing":
-            return
-        if finish == "memory":
+        if finish == "forgotten":
+            self._tally.forget(key)
+        elif start == "released" and finish == "waiting":
+            self._tally.add(key, self._kind(key))
+        elif start == "processing" and finish == "memory":
             kind = self._kind(key)
-            self._done[kind] += 1
+            self._tally.end(key, kind, finish)
             for phase in kwargs.get("startstops", ()):
                 if phase["action"] == "compute":
                     self._seconds[kind] += phase["stop"] - phase["start"]
-        elif finish == "erred":
+        elif start == "processing" and finish == "erred":
+            self._tally.end(key, self._kind(key), finish)
             self._record_error(key, kwargs.get("exception_text"), kwargs.get("traceback_text") or "")
 
     def _kind(self, key: Key) -> str:
         task = self._scheduler.tasks.get(key)
         kind = task.prefix.name[:80] if task else OTHER
-        return kind if kind in self._done or len(self._done) < _MOST_KINDS else OTHER
+        return kind if kind in self._tally.total or len(self._tally.total) < _MOST_KINDS else OTHER
 
     def _record_error(self, key: Key, message: str | None, traceback: str) -> None:
-        self._erred += 1
         message = message or "KilledWorker(): the task's workers kept dying"
         places = re.findall(r", line (\d+), in (\S+)", traceback)
         cause = message.partition("(")[0][:80] + (" in {1}, line {0}".format(*places[-1]) if places else "")
@@ -101,15 +137,11 @@ class Recorder(SchedulerPlugin):
         }
         self._errors.setdefault(cause, example)["count"] += 1
 
-    def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
-        self._reused_by_departed += self._reused.pop(worker, 0)
-
     def sample(self, now: float) -> None:
         totals: defaultdict[str, list[float]] = defaultdict(lambda: [0.0] * 5)
-        for address, worker in self._scheduler.workers.items():
+        for worker in self._scheduler.workers.values():
             metrics, threads = worker.metrics, worker.nthreads
             memory, limit = metrics.get("memory", 0), worker.memory_limit or 1
-            self._reused[address] = max(metrics.get("oarnight_reused", 0), self._reused.get(address, 0))
             self._peak_memory = max(self._peak_memory, memory / limit)
             figures = (
                 metrics.get("cpu", 0) / 100,
@@ -120,7 +152,7 @@ class Recorder(SchedulerPlugin):
             )
             node = node_of(worker.name)
             totals[node] = [total + figure for total, figure in zip(totals[node], figures, strict=True)]
-        values = {"done": float(self._done.total())}
+        values = {"done": float(self._tally.done.total())}
         for node, (cpu, busy, all_threads, used, available) in totals.items():
             values[f"cpu {node}"] = cpu / all_threads
             values[f"busy {node}"] = busy / all_threads
@@ -128,17 +160,15 @@ class Recorder(SchedulerPlugin):
         self._series.add(now - self._start, values)
 
     def progress(self) -> dict[str, Any]:
-        pending: Counter[str] = Counter()
-        for group in self._scheduler.task_groups.values():
-            pending[group.prefix.name[:80]] += sum(group.states.get(state, 0) for state in _PENDING)
-        for kind, planned in self._scheduler.get_metadata([PLANNED], {}).items():
-            pending[kind] = max(pending[kind], planned - self._done[kind] - self._erred)
-        largest = [kind for kind, _ in (pending + self._done).most_common(8)]
+        done = self._tally.done
+        planned: Counter[str] = Counter(self._scheduler.get_metadata([PLANNED], {}))
+        total = self._tally.total | planned
         return {
-            "done": self._done.total(),
-            "failed": self._erred,
-            "total": self._done.total() + self._erred + pending.total(),
-            "kinds": {kind: [self._done[kind], self._done[kind] + pending[kind]] for kind in largest},
+            "done": done.total(),
+            "failed": self._tally.failed,
+            "total": total.total(),
+            **self._results,
+            "kinds": {kind: [done[kind], number] for kind, number in total.most_common(8)},
         }
 
     def metrics(self) -> dict[str, Any]:
@@ -147,9 +177,9 @@ class Recorder(SchedulerPlugin):
             "end": time.time(),
             "step": self._series.step,
             "series": self._series.to_json(),
-            "kinds": {kind: [number, self._seconds[kind]] for kind, number in self._done.items()},
+            "kinds": {kind: [number, self._seconds[kind]] for kind, number in (+self._tally.done).items()},
             "errors": self._errors,
-            "reused": self._reused_by_departed + sum(self._reused.values()),
+            "reused": self._results["reused"],
             "peak_memory": self._peak_memory,
         }
 
@@ -164,12 +194,21 @@ class Recorder(SchedulerPlugin):
             seconds += 1
 
     async def finish(self, reused: dict[str, int]) -> None:
-        self._reused |= reused
+        """``reused`` is each worker's own count, which holds even if the disk is full."""
+        self._results["reused"] = max(self._results["reused"], sum(reused.values()))
         self.sample(time.time())
         await self._write(with_metrics=True)
 
+    def _count_results(self) -> dict[str, int]:
+        with suppress(OSError, DamagedRun):
+            return RunFolder(self._directory.parents[1]).result_counts(int(self._directory.name))
+        return {}
+
     async def _write(self, with_metrics: bool) -> None:
         async with self._writing:
+            if with_metrics:
+                for name, number in (await asyncio.to_thread(self._count_results)).items():
+                    self._results[name] = max(self._results[name], number)
             contents = {"metrics.json": self.metrics()} if with_metrics else {}
             if (progress := self.progress()) != self._last_progress:
                 contents["progress.json"] = self._last_progress = progress

@@ -36,7 +36,7 @@ def dask_setup(worker: Worker) -> None:
 
     own.current_owner = current_task
     own.live_owners = lambda: {None, *worker.active_keys.copy()}
-    own.is_listening = True
+    own.is_listening = own.is_worker = True
     callbacks: list[asyncio.Future[None]] = []
 
     def stop() -> int:
@@ -53,5 +53,8 @@ def dask_setup(worker: Worker) -> None:
         while worker.active_keys and (callbacks or time.monotonic() < give_up):
             await asyncio.sleep(0.05)
 
-    worker.handlers.update(oarnight_stop=stop, oarnight_drain=drain, oarnight_reused=checkpoint.reused)
-    worker.metrics["oarnight_reused"] = lambda _: checkpoint.reused()
+    async def reused() -> int:
+        await asyncio.to_thread(checkpoint.flush_logs)
+        return checkpoint.reused()
+
+    worker.handlers.update(oarnight_stop=stop, oarnight_drain=drain, oarnight_reused=reused)

@@ -1,4 +1,7 @@
-"""``python -m dask_oarnight.report RUN``, as the end of each attempt calls it."""
+"""``python -m dask_oarnight.report RUN``, as the end of each attempt calls it.
+
+The page is published without its charts first, in case the job ends before they are drawn.
+"""
 
 import gc
 import sys
@@ -21,6 +24,7 @@ def main(path: str) -> None:
     events += [event | {"event": "ended"} for event in events if event["event"] == "verdict"]
     state = RunState(folder, History(events, folder.record["max_attempts"]))
     try:
+        files.publish(folder.report, render(state, with_charts=False))
         files.publish(folder.report, render(state))
     except OSError as error:
         sys.exit(f"The report was not written: {error.strerror}. 'oarnight report' writes it later.")

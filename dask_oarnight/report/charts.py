@@ -15,19 +15,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from dask_oarnight import text
-from dask_oarnight.report.figures import Figures
+from dask_oarnight.report.figures import COLOURS, Figures
 from dask_oarnight.runs.history import Status
 
-COLOURS = {
-    Status.QUEUED: "#8a6d00",
-    Status.BOOKED: "#00707a",
-    Status.RUNNING: "#2563b0",
-    Status.COMPLETED: "#1e7d46",
-    Status.FAILED: "#c0322b",
-    Status.INTERRUPTED: "#b85c00",
-    Status.TIMED_OUT: "#6f52b5",
-    Status.CANCELLED: "#667085",
-}
 _STYLE = {
     "svg.fonttype": "none",
     "text.parse_math": False,

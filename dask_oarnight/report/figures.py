@@ -6,19 +6,30 @@ from typing import Any
 
 from dask_oarnight import text
 from dask_oarnight.booking.reconcile import RunState
-from dask_oarnight.night.results import ENTRY
 from dask_oarnight.runs import files
 from dask_oarnight.runs.history import CUT_SHORT, Attempt, Status
 
+COLOURS = {
+    Status.QUEUED: "#8a6d00",
+    Status.BOOKED: "#00707a",
+    Status.RUNNING: "#2563b0",
+    Status.COMPLETED: "#1e7d46",
+    Status.FAILED: "#c0322b",
+    Status.INTERRUPTED: "#b85c00",
+    Status.TIMED_OUT: "#6f52b5",
+    Status.CANCELLED: "#667085",
+}
 _IDLE = 0.5
 _TINY_TASK = 0.01
 
 
 @dataclass(frozen=True)
 class Figures:
+    """One attempt's numbers."""
+
     attempt: Attempt
     metrics: dict[str, Any]
-    saved: int
+    counts: dict[str, int]
 
     @property
     def start(self) -> float:
@@ -56,10 +67,7 @@ def collect(state: RunState) -> list[Figures]:
         Figures(
             attempt,
             files.read_json(folder.attempt(attempt.number) / "metrics.json"),
-            sum(
-                index.stat().st_size // ENTRY.size
-                for index in folder.results.glob(f"*/{attempt.number}-*.index")
-            ),
+            folder.task_counts(attempt.number),
         )
         for attempt in state.history.attempts
         if attempt.hosts
@@ -83,7 +91,7 @@ def advice(state: RunState, attempts: list[Figures]) -> Iterator[str]:
     )
     yield f"Attempt {last.attempt.number} used {text.duration(used)} of {text.duration(last.booked)}.{shorter}"
     if any(figures.attempt.status in CUT_SHORT for figures in attempts) and not any(
-        f.saved for f in attempts
+        figures.counts["saved"] for figures in attempts
     ):
         yield "No task result was saved, so each attempt starts its tasks again. @checkpointed keeps them."
     yield from _load_advice(last)

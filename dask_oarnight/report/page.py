@@ -1,7 +1,8 @@
 """Puts the report together."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from datetime import tzinfo
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,7 @@ import jinja2
 
 from dask_oarnight import text
 from dask_oarnight.booking.reconcile import RunState
-from dask_oarnight.report.charts import COLOURS, Charts
-from dask_oarnight.report.figures import Figures, advice, collect
+from dask_oarnight.report.figures import COLOURS, Figures, advice, collect
 from dask_oarnight.runs.snapshot import Snapshot
 
 
@@ -22,7 +22,14 @@ def _errors(attempts: Iterable[Figures]) -> dict[str, dict[str, Any]]:
     return dict(sorted(grouped.items(), key=lambda item: -item[1]["count"]))
 
 
-def render(state: RunState) -> str:
+def _charts(attempts: list[Figures], zone: tzinfo) -> Mapping[str, object]:
+    # Matplotlib takes seconds to import on a busy node.
+    from dask_oarnight.report.charts import Charts
+
+    return Charts(attempts, zone).draw()
+
+
+def render(state: RunState, with_charts: bool = True) -> str:
     folder, history = state.folder, state.history
     attempts = collect(state)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
@@ -40,7 +47,7 @@ def render(state: RunState) -> str:
         history=history,
         colours=COLOURS,
         figures={figures.attempt.number: figures for figures in attempts},
-        charts=Charts(attempts, folder.zone).draw() if attempts else {},
+        charts=_charts(attempts, folder.zone) if attempts and with_charts else {},
         errors=_errors(attempts),
         snapshots={version: Snapshot(folder.code(version)) for version in versions},
         advice=list(advice(state, attempts)),

@@ -4,6 +4,8 @@ import os
 from itertools import islice
 
 from dask_oarnight import text
+from dask_oarnight.errors import DamagedRun
+from dask_oarnight.runs import calls
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.snapshot import Snapshot
 
@@ -25,17 +27,43 @@ def checkpoint_state(folder: RunFolder) -> list[int]:
 
 
 def is_stalled(folder: RunFolder, attempt: int, checkpoint_at_start: list[int]) -> bool:
-    """Whether a run that uses ``checkpointed`` saved nothing new in this attempt."""
-    return (
-        os.path.lexists(folder.results / CHECKPOINTED_MARK)
-        and not any(index.stat().st_size for index in folder.results.glob(f"*/{attempt}-*.index"))
-        and checkpoint_state(folder) == checkpoint_at_start
-    )
+    """Whether a run that uses ``checkpointed`` saved nothing in this attempt that the next could use."""
+    if not os.path.lexists(folder.results / CHECKPOINTED_MARK):
+        return False
+    if checkpoint_state(folder) != checkpoint_at_start:
+        return False
+    if not calls.count_saved(folder.results, attempt):
+        return True
+    made = calls.read_calls(folder.calls(attempt))
+    saving = {function for function, own in made.items() if any(call.outcome == "saved" for call in own)}
+    in_vain = {miss.function for miss in _misses(folder, attempt) if miss.will_repeat}
+    return bool(saving) and saving <= in_vain
+
+
+def _misses(folder: RunFolder, attempt: int) -> list[calls.Miss]:
+    try:
+        attempts = folder.history().attempts
+    except DamagedRun:
+        return []
+    started = [own for own in attempts if own.number <= attempt and "started" in own.events]
+    if len(started) < 2:
+        return []
+    before, now = started[-2:]
+    # New code explains a miss by itself, and has its own warning.
+    grounds = [own.events["started"]["results"] for own in (before, now)]
+    if any(grounds[0].get(key) != grounds[1].get(key) for key in ("folder", "sources")):
+        return []
+    return list(calls.misses(*(calls.read_calls(folder.calls(own.number)) for own in (before, now))))
 
 
 def closing_notes(folder: RunFolder, attempt: int, snapshot: Snapshot) -> list[str]:
     """What the user should know of an attempt that has ended."""
-    written = sorted(islice(snapshot.written_files(), 1000))
-    if not written:
-        return []
-    return [f"The script wrote beside its frozen code, where the files are kept: {text.some_of(written, 3)}"]
+    notes = [
+        f"Attempt {attempt} reused none of the saved results of {miss.function}: {miss.cause}."
+        for miss in _misses(folder, attempt)
+    ]
+    if written := sorted(islice(snapshot.written_files(), 1000)):
+        notes.append(
+            f"The script wrote beside its frozen code, where the files are kept: {text.some_of(written, 3)}"
+        )
+    return notes

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from dask_oarnight import text
 from dask_oarnight.errors import BadInput, DamagedRun
 from dask_oarnight.planning.calendar import named_zone
-from dask_oarnight.runs import claims, files
+from dask_oarnight.runs import calls, claims, files
 from dask_oarnight.runs.history import History
 from dask_oarnight.runs.journal import Journal, read_events
 
@@ -107,7 +107,28 @@ class RunFolder:
 
     def task_counts(self, number: int) -> dict[str, int]:
         progress = self.progress(number)
-        return {key: progress.get(key, 0) for key in ("total", "done", "failed", "saved", "reused")}
+        counts = {key: progress.get(key, 0) for key in ("total", "done", "failed", "saved", "reused")}
+        # The scheduler's figures lag behind the workers' files, of which a mirror has no copy.
+        if os.path.isdir(f"{self._root}/results"):
+            if "reused" not in progress:  # The first release kept it elsewhere.
+                counts["reused"] = files.read_json(self.attempt(number) / "metrics.json").get("reused", 0)
+            for key, counted in self.result_counts(number).items():
+                counts[key] = max(counts[key], counted)
+        return counts
+
+    def result_counts(self, number: int) -> dict[str, int]:
+        """How many results the attempt saved, and how many it took from earlier ones."""
+        return {
+            "saved": calls.count_saved(self.results, number),
+            "reused": calls.count_reused(self.calls(number)),
+        }
+
+    def calls(self, number: int) -> Path:
+        return self.attempt(number) / "calls"
+
+    def cut_short(self, number: int) -> Path:
+        """Holds a mark for each process whose child was told to wrap up."""
+        return self.attempt(number) / "cut-short"
 
     @property
     def launcher(self) -> Path:

@@ -1,7 +1,9 @@
 """The user's program: how it was started, and what its interpreter had installed."""
 
+import hashlib
 import json
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -14,6 +16,8 @@ from dask_oarnight.errors import BadInput
 
 _OWN_ROOT = os.path.realpath(Path(__file__).parents[2])
 _USE_BOOK = "Put the work in a file and call OARNightCluster.book('script.py', ...), which returns a Run."
+# Commands, metadata and bytecode, which depend on the installer and on the place.
+_INSTALLERS_FILE = re.compile(rb"\.\./|[^/]*\.dist-info/|[^,]*\.pyc,")
 # A script may change directory before it builds its cluster, and will again at night.
 _DIRECTORY_AT_IMPORT = os.getcwd()
 
@@ -128,6 +132,21 @@ def _distributions(package_path: Iterable[str]) -> Iterable[tuple[str, str, Path
 
 def installed_packages(package_path: Sequence[str]) -> dict[str, str]:
     return {name: version for name, version, _ in _distributions(reversed(package_path))}
+
+
+def installed_records(package_path: Sequence[str]) -> dict[str, Path]:
+    """For each package, the list of its files with their hashes."""
+    return {name: info / "RECORD" for name, _, info in _distributions(reversed(package_path))}
+
+
+def installed_content(record: Path) -> str:
+    """A digest that is the same after the same build is installed again, by any installer."""
+    try:
+        lines = record.read_bytes().splitlines()
+    except OSError:
+        return ""
+    own = sorted(line for line in lines if b",sha" in line and not _INSTALLERS_FILE.match(line))
+    return hashlib.sha256(b"\n".join(own)).hexdigest()
 
 
 def _editable_folders(package_path: Sequence[str]) -> Iterable[str]:

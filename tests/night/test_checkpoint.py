@@ -83,6 +83,86 @@ def test_every_way_of_calling_is_reused_by_the_next_attempt(local):
     assert local.printed(run, 1)[0] == expected
     assert local.printed(run, 2) == local.printed(run, 1)
     assert len(local.lines("raised")) == 2
+    first, second = (attempt["tasks"] for attempt in status["attempts"])
+    assert (first["reused"], second["saved"], second["reused"]) == (0, 0, first["saved"])
+    assert f"Results: 0 saved, {first['saved']} reused" in local.oarnight("status", run).stdout
+
+    # The page that a busy node writes first needs no Matplotlib.
+    local.folder(run).report.unlink()
+    blocked = "import runpy, sys; sys.modules.update(matplotlib=None, numpy=None)\n"
+    blocked += "runpy.run_module('dask_oarnight.report', None, '__main__')"
+    local.run("python", "-c", blocked, local.folder(run), code=1)
+    assert f'<td class="number">{first["saved"]}</td>' in local.folder(run).report.read_text()
+
+
+def test_what_is_reused_and_what_is_computed_again_across_real_processes(local):
+    script = """
+        import json, multiprocessing, threading
+        from random import gauss
+        from distributed import Client, wait, worker_client
+        from scipy import stats
+        from dask_oarnight import checkpointed, current_run
+        import gate
+
+        run, MEMO = current_run(), {}
+
+        @checkpointed
+        def factorial(n):
+            gate.tally("ran", n)
+            return n * factorial(n - 1) if n else 1
+
+        @checkpointed
+        def noisy(law):
+            gate.tally("ran", "noisy")
+            return MEMO.setdefault("value", gauss(0, 1) + law.rvs())
+
+        @checkpointed
+        def output(name):
+            gate.tally("ran", name)
+            (run.scratch_directory / name).write_text(name)
+
+        def train():
+            stop = threading.Event()
+            run.on_interrupt(stop.set)
+            if run.attempt == 1:
+                gate.wait_for("waiting")
+                run.interrupt("at epoch 13")
+                stop.wait()
+            return 13 if stop.is_set() else 100
+
+        @checkpointed
+        def from_a_task():
+            with worker_client() as client:
+                gate.mark("waiting")
+                return client.submit(train, key="train").result()
+
+        @checkpointed
+        def from_the_script():
+            return Client.current().submit(train, key="train").result()
+
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            found = pool.map(factorial, [2])
+        client = Client()
+        found += client.gather([client.submit(factorial, 3), client.submit(noisy, stats.norm(0, 1))])
+        wait(client.map(output, ["kept.csv", "lost.csv"]))
+        if run.attempt == 1:
+            (run.scratch_directory / "lost.csv").unlink()
+            never = client.map(abs, range(500), workers=["nowhere"])
+        waiter = client.submit(from_a_task)
+        gate.wait_for("waiting")
+        found.append(from_the_script())
+        print(json.dumps([*found, waiter.result() if run.attempt == 2 else None]))
+    """
+    run = local.submit(script, *ONE, "--max-attempts", 2, "--stage-out", "*.csv")
+    status = local.finish(run)
+    first, second = local.printed(run, 1), local.printed(run, 2)
+    assert (first[:2], first[3]) == ([2, 6], 13)
+    assert second == [*first[:3], 100, 100]
+    assert sorted(local.lines("ran")) == [*"0123", "kept.csv", "lost.csv", "lost.csv", "noisy"]
+    assert sorted(path.name for path in local.directory.glob("*.csv")) == ["kept.csv", "lost.csv"]
+    assert status["attempts"][0]["tasks"]["total"] == 506
+    assert status["attempts"][1]["tasks"] == {"total": 6, "done": 6, "failed": 0, "saved": 3, "reused": 4}
+    assert status["warnings"] == []
 
 
 BUGGY = """

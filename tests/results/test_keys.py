@@ -3,7 +3,12 @@
 import collections
 import enum
 import functools
+import json
+import os
+import subprocess
+import sys
 import threading
+import types
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
@@ -16,20 +21,14 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
+from support.attempts import script
+from support.look_alikes import grid, keys_of_pairs
 
-from dask_oarnight.night.fingerprint import Fingerprint
+from dask_oarnight.results.keys import Fingerprint
 
 
 def key(function, *args, **kwargs):
-    fingerprint = Fingerprint("/frozen/")
-    fingerprint.add_call(function, args, kwargs)
-    return fingerprint.key(fingerprint.file_states())
-
-
-def script(source, **variables):
-    namespace = {"__name__": "__main__", **variables}
-    exec(source, namespace)
-    return namespace
+    return Fingerprint("/frozen/", function, args, kwargs).key
 
 
 def shipped(value):
@@ -176,16 +175,83 @@ def test_a_scripts_class_counts_with_its_attributes_and_methods():
     assert len({key(len, value) for value in (one, attribute, method)}) == 3
 
 
-def test_a_file_named_by_a_path_counts_with_its_size_and_date(tmp_path):
-    (path := tmp_path / "data").write_text("1")
-    before = key(len, [path])
-    path.write_text("22")
-    assert key(len, [path]) != before
-
-
 def test_cycles_and_locks_are_fine_and_generators_are_not():
     ring = [threading.Lock()]
     ring.append(ring)
     assert key(len, ring) != key(len, [threading.Lock(), []])
     with pytest.raises(TypeError):
         key(len, (n for n in range(3)))
+
+
+def test_generated_pairs_that_differ_in_one_place_differ_and_another_process_agrees():
+    pairs = keys_of_pairs(seed=13, number=400)
+    assert [recipe for recipe, one, other in pairs if one == other] == []
+    code = "import json, support.look_alikes as l; print(json.dumps(l.keys_of_pairs(13, 400)))"
+    environment = os.environ | {"PYTHONHASHSEED": "77", "PYTHONPATH": str(Path(__file__).parents[1])}
+    elsewhere = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, check=True)
+    assert [
+        own[0] for own, other in zip(pairs, json.loads(elsewhere.stdout), strict=True) if own != other
+    ] == []
+
+
+def test_a_wrapper_keeps_its_own_state(run):
+    def power(x, n):
+        return x**n
+
+    wrappers = [functools.update_wrapper(functools.partial(power, n=n), power) for n in (2, 3, 4)]
+    assert [run.call(wrapper, 3) for wrapper in wrappers] == [9, 27, 81]
+
+
+def test_a_result_gets_the_right_one_of_two_classes_with_one_name(run):
+    one, other = (type("Row", (), {"__tablename__": name}) for name in "ab")
+    run.call(lambda _, cls: cls(), one, other)
+    assert type(run.call(lambda _, cls: cls(), one, other)) is other
+
+
+@pytest.mark.parametrize("neighbours", [list, set])
+def test_each_object_is_hashed_once(neighbours):
+    small, large = (Fingerprint("/frozen/", len, [grid(side, neighbours)], {}) for side in (6, 48))
+    assert large.size <= small.size * 64
+    assert key(len, grid(6, neighbours)) == small.key
+
+
+def test_sharing_that_doubles_at_each_level_and_a_chain_longer_than_the_stack():
+    shared = chain = ()
+    for _ in range(5000):
+        shared, chain = (shared, shared), [chain]
+    assert key(len, shared) != key(len, chain)
+
+
+def test_two_namespaces_with_one_name_are_told_apart():
+    one, other = (script("f = lambda: RATE", RATE=rate)["f"] for rate in (1, 2))
+    assert key(len, one, other) != key(len, other, one)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "f = lambda: settings.RATE",
+        "f = lambda: getattr(settings, 'RA' + 'TE'.upper())",
+        "f = lambda module=settings: module.RATE",
+        "f = lambda: HOLDER[0].RATE",
+    ],
+)
+def test_what_is_read_from_a_users_module_counts(source, monkeypatch):
+    settings = types.ModuleType("settings")
+    monkeypatch.setitem(sys.modules, "settings", settings)
+    function = script(source, settings=settings, HOLDER=[settings])["f"]
+    keys = set()
+    for settings.RATE in (1, 2):
+        keys.add(key(function))
+    assert len(keys) == 2
+
+
+def test_a_function_whose_content_cannot_be_seen_is_not_saved_and_the_run_says_so(run):
+    assert [run.call(np.frompyfunc(lambda x, n=n: x * n, 1, 1), 3) for n in (1, 2)] == [3, 6]
+    assert "cannot be hashed" in run.notes[0]
+
+
+def test_the_encoding_is_pinned():
+    """If this changes, results that users have saved are lost."""
+    found = key(len, 1, 2.5, "é", b"x", None, (True,), {"k": {1, 2}}, named=[])
+    assert found.hex()[:16] == "91a350e1cb723e27"

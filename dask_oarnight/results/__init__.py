@@ -1,0 +1,1 @@
+"""Saved results: their keys, the files that they rest on, and their store."""

@@ -1,0 +1,116 @@
+"""What all of an attempt's results rest on. If any of it changes, the next attempt starts a new folder."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator
+
+from dask_oarnight.request import Request
+from dask_oarnight.results import stamps
+from dask_oarnight.results.modules import TOOLS
+from dask_oarnight.results.past import Past
+from dask_oarnight.runs.history import Attempt, History
+from dask_oarnight.runs.program import installed_content, installed_records
+from dask_oarnight.runs.selection import CODE
+from dask_oarnight.runs.snapshot import Snapshot
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _files(paths: Iterable[str]) -> Iterator[str]:
+    for top in paths:
+        if os.path.isdir(top):
+            for root, _, names in os.walk(top, followlinks=True):
+                yield from (os.path.join(root, name) for name in names)
+        else:
+            yield top
+
+
+def _stats(paths: Iterable[str]) -> list[tuple[str, int, int]]:
+    found = []
+    for path in paths:
+        try:
+            stat = os.stat(path)
+            found.append((path, stat.st_size, stat.st_mtime_ns))
+        except OSError:
+            found.append((path, -1, -1))
+    return sorted(found)
+
+
+class Grounds:
+    """``came_home`` tells whether ``stage_out`` could have put a file where it is."""
+
+    def __init__(
+        self,
+        history: History,
+        number: int,
+        snapshot: Snapshot,
+        request: Request,
+        came_home: Callable[[str], bool],
+    ) -> None:
+        self._past = Past(lambda: history, number)
+        self._earlier = [own for own in history.attempts if own.number < number and "started" in own.events]
+        # Code that is not frozen may differ from one attempt to the next.
+        is_live = snapshot.frozen(snapshot.program.script) == snapshot.program.script
+        self._live = snapshot.live_code() if is_live else []
+        installed = installed_records(snapshot.program.package_path)
+        self._records = {
+            name: installed[name] for name in snapshot.packages.keys() & installed.keys() - TOOLS
+        }
+        self._staged = [
+            path for path in _files(request.stage_in) if not (came_home(path) and self._is_output(path))
+        ]
+        version = history.code_version(number)
+        packages = {
+            name: version for name, version in snapshot.changed_packages().items() if name not in TOOLS
+        }
+        # The first release recorded the first three only.
+        self.digests: dict[str, int | str] = {
+            "code": _digest([version, _stats(self._live)]) if is_live else version,
+            "packages": _digest(packages),
+            "inputs": _digest(_stats(_files(request.inputs))),
+            "sources": _digest([version, _stats(path for path in self._live if path.endswith(CODE))]),
+            "installed": _digest({name: installed_content(path) for name, path in self._records.items()}),
+            "staged": _digest(_stats(self._staged)),
+        }
+
+    def _is_output(self, path: str) -> bool:
+        return self._past.is_during_an_attempt(stamps.dates(path).changed)
+
+    def choose_folder(self) -> tuple[str, list[str]]:
+        """The name of this attempt's folder of results, and what has changed since the last attempt."""
+        if not self._earlier:
+            return _digest(self.digests), []
+        last = self._earlier[-1]
+        is_vouched = self._past.is_vouched_for(last.number)
+        verdicts = {
+            "code": not is_vouched and self._has_new_code(last),
+            "packages": not is_vouched and self._has_new_packages(last),
+            "inputs": self._differs(last, "inputs"),
+            "stage_in files": self._differs(last, "staged", self._staged),
+        }
+        if changed := [name for name, has_changed in verdicts.items() if has_changed]:
+            return _digest([self.digests, self._past.attempt]), changed
+        return last.events["started"]["results"]["folder"], []
+
+    def _differs(self, last: Attempt, name: str, paths: Iterable[str] = ()) -> bool:
+        """Where the last attempt recorded no such digest, the dates of ``paths`` decide."""
+        before = last.events["started"]["results"]
+        if name in before:
+            return bool(before[name] != self.digests[name])
+        return any(self._past.is_after_start(last.number, stamps.dates(path).changed) for path in paths)
+
+    def _has_new_code(self, last: Attempt) -> bool:
+        if "sources" not in last.events["started"]["results"]:
+            return self._differs(last, "code")
+        # A settings file that the run itself wrote is its output. A call that reads one has it in its receipt.
+        settings = [path for path in self._live if not path.endswith(CODE)]
+        is_edited = any(self._past.is_after_end(last.number, stamps.dates(path).changed) for path in settings)
+        return is_edited or self._differs(last, "sources")
+
+    def _has_new_packages(self, last: Attempt) -> bool:
+        return self._differs(last, "packages") or self._differs(
+            last, "installed", map(str, self._records.values())
+        )

@@ -1,0 +1,236 @@
+"""The key of a call: a digest of the function, of all the data that it can reach, and of its arguments.
+
+Dask's tokens will not do: an array and its transpose share one. Here each object is hashed once, from its
+tag and the tokens of its parts. Changing this encoding orphans the results that users have saved.
+"""
+
+import marshal
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from dask_oarnight.results import code
+from dask_oarnight.results.parts import ATOMS, Parts, Shape
+
+FUNCTION = "function"
+# This version writes equal values alike, however they are shared or interned.
+_MARSHAL = 2
+# How a second meeting with an object is written: as the first was, or by reference.
+_BY_CONTENT, _BY_REFERENCE, _IN_A_CYCLE = range(3)
+# How many objects deep to look when putting a set's members in order.
+_ORDERING_DEPTH = 6
+# Strings in a longer collection are data, and are not tried as names of files.
+_FEW = 32
+
+# A token is an atom, a digest, or a list that refers to an object already met.
+Seen = dict[int, tuple[object, int]]
+
+
+def _digest(content: Any) -> bytes:
+    return sha256(marshal.dumps(content, _MARSHAL)).digest()
+
+
+@dataclass
+class Mentions:
+    """What a call holds that may name a file."""
+
+    # For each Path, whether it is a whole argument, default or global rather than a detail of one.
+    paths: dict[Path, bool] = field(default_factory=dict)
+    in_arguments: set[Path] = field(default_factory=set)
+    strings: list[str] = field(default_factory=list)
+
+
+class _Visit:
+    """An object whose parts are being hashed."""
+
+    __slots__ = ("identity", "is_detail", "is_sealed", "remaining", "sharing", "tokens")
+
+    def __init__(
+        self, identity: int, tag: object, parts: Sequence[Any], is_sealed: bool, is_detail: bool
+    ) -> None:
+        self.identity = identity
+        self.tokens: list[object] = [tag]
+        self.remaining: Iterator[Any] = iter(parts)
+        self.sharing = _BY_CONTENT
+        # Inside a package's object, only content counts, not which parts are one and the same.
+        self.is_sealed = is_sealed
+        self.is_detail = is_detail
+
+
+class Fingerprint:
+    """Raises if something cannot be hashed.
+
+    ``code_root`` is the folder of the frozen code, which cannot change under one set of results.
+    """
+
+    parts: Parts
+
+    def __init__(
+        self,
+        code_root: str,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        earlier: "Fingerprint | None" = None,
+    ) -> None:
+        self._root, self._function, self._args, self._kwargs = code_root, function, args, kwargs
+        self._earlier = earlier.parts if earlier else None
+        if not self._hash_call(number_namespaces=False) and not self._hash_call(number_namespaces=True):
+            raise ValueError("two of its globals cannot be told apart")
+
+    def _hash_call(self, number_namespaces: bool) -> bool:
+        """False if two namespaces with one name hold different values."""
+        self.parts = parts = Parts(self._root, self._earlier, number_namespaces)
+        self.mentions = Mentions()
+        self.size = 0
+        self._plain: Seen = {}
+        self._previews: dict[tuple[int, int], bytes] = {}
+        self._in_arguments = False
+        shared: Seen = {}
+        # By label, such as "argument 2" or "global RATE".
+        self.tokens = tokens = {label: self._token(value, shared) for label, value in _held(self._function)}
+        tokens[FUNCTION] = self._token(self._function, shared)
+        self._in_arguments = True
+        for position, value in enumerate(self._args, 1):
+            tokens[f"argument {position}"] = self._token(value, shared)
+        for name, value in self._kwargs.items():
+            tokens[f"argument {name}="] = self._token(value, shared)
+        self._in_arguments = False
+        ordered = list(tokens.items())
+        apart: dict[str, object] = {}
+        while parts.has_pending():
+            label, value = parts.pending.pop()
+            token = self._token(value, {})
+            if _digest(apart.setdefault(label, token)) != _digest(token):
+                return False
+        tokens.update(apart)
+        self.mentions.strings += parts.strings
+        self.key = _digest([ordered, sorted(apart.items())])
+        return True
+
+    def digests(self) -> dict[str, str]:
+        """By label, a short digest of each argument, global and class."""
+        return {label: _digest(token)[:6].hex() for label, token in self.tokens.items()}
+
+    def changes(self) -> list[str]:
+        """The labels of what is no longer as it was when this fingerprint was taken."""
+        now = Fingerprint(self._root, self._function, self._args, self._kwargs, self)
+        if now.key == self.key:
+            return []
+        before, after = self.digests(), now.digests()
+        changed = [label for label in before | after if before.get(label) != after.get(label)]
+        self.parts.lasting |= {label for label in now.parts.lasting if not label.startswith("class ")}
+        return changed or [FUNCTION]
+
+    def are_task_copies(self, labels: Sequence[str]) -> bool:
+        """Whether these all came with the function by value, so that no other task has them."""
+        function = self._function
+        if not isinstance(function, types.FunctionType) or not code.is_shipped(function.__globals__):
+            return False
+        return not any(label.startswith("argument ") or label in self.parts.lasting for label in labels)
+
+    def _token(self, root: Any, seen: Seen) -> object:
+        """Iterative, since a chain of objects can be longer than Python's stack."""
+        if type(root) in ATOMS:
+            if type(root) is str:
+                self.mentions.strings.append(root)
+            return root
+        plain = self._plain
+        visit = _Visit(0, None, (root,), is_sealed=False, is_detail=False)
+        stack = [visit]
+        while True:
+            for part in visit.remaining:
+                if type(part) in ATOMS:
+                    visit.tokens.append(part)
+                    continue
+                identity = id(part)
+                if isinstance(part, Path):
+                    self._mention(part, visit)
+                if known := seen.get(identity) or plain.get(identity):
+                    visit.tokens.append(known[0])
+                    visit.sharing = max(visit.sharing, known[1])
+                    continue
+                seen[identity] = ([-len(stack)], _IN_A_CYCLE)
+                visit = self._enter(part, identity, visit)
+                stack.append(visit)
+                break
+            else:
+                done = stack.pop()
+                if not stack:
+                    return done.tokens[1]
+                visit = stack[-1]
+                visit.tokens.append(self._leave(done, visit, seen))
+
+    def _mention(self, path: Path, holder: _Visit) -> None:
+        self.mentions.paths[path] = self.mentions.paths.get(path, False) or not holder.is_detail
+        if self._in_arguments:
+            self.mentions.in_arguments.add(path)
+
+    def _enter(self, value: Any, identity: int, holder: _Visit) -> _Visit:
+        shape = self.parts.of(value)
+        parts = self._in_order(shape) if shape.is_unordered else shape.parts
+        is_sealed = holder.is_sealed or shape.is_foreign
+        is_list_of_inputs = self._in_arguments and isinstance(value, tuple | list | set | frozenset)
+        is_detail = holder.is_detail or not (is_list_of_inputs or isinstance(value, types.FunctionType))
+        visit = _Visit(identity, shape.tag, parts, is_sealed, is_detail)
+        self.size += 1
+        if shape.is_mutable and not is_sealed:
+            visit.sharing = _BY_REFERENCE
+        if len(parts) <= _FEW:
+            if not is_sealed:
+                self.mentions.strings += [part for part in parts if type(part) is str]
+        elif ATOMS.issuperset(map(type, parts)):
+            visit.tokens += visit.remaining
+        return visit
+
+    def _leave(self, done: _Visit, holder: _Visit, seen: Seen) -> bytes:
+        digest = _digest(done.tokens)
+        del seen[done.identity]
+        if done.sharing == _BY_CONTENT or (done.is_sealed and done.sharing == _BY_REFERENCE):
+            self._plain[done.identity] = (digest, _BY_CONTENT)
+        else:
+            # Objects are numbered as they are finished, under an id that none can have.
+            number = seen.get(0, (None, 0))[1]
+            seen[0] = (None, number + 1)
+            seen[done.identity] = ([number], done.sharing)
+            holder.sharing = max(holder.sharing, done.sharing)
+        return digest
+
+    def _in_order(self, shape: Shape) -> list[Any]:
+        """Any order would be sound. This one is the same in every process, unless members look alike."""
+        return sorted(shape.parts, key=lambda member: self._preview(member, _ORDERING_DEPTH))
+
+    def _preview(self, value: Any, depth: int) -> bytes:
+        if type(value) in ATOMS:
+            return marshal.dumps(value, _MARSHAL)
+        if (known := self._previews.get((id(value), depth))) is None:
+            shape = self.parts.of(value)
+            # A cycle needs something other than tuples and frozen sets, so those are followed to the end.
+            below = depth if type(value) in (tuple, frozenset) else depth - 1
+            previews = [
+                self._preview(part, below) for part in shape.parts if below >= 0 or type(part) in ATOMS
+            ]
+            known = _digest([shape.tag, sorted(previews) if shape.is_unordered else previews])
+            self._previews[id(value), depth] = known
+        return known
+
+
+def _held(function: Callable[..., Any]) -> Iterator[tuple[str, Any]]:
+    """A function's closure and defaults, which get labels so that a miss can name them."""
+    if not isinstance(function, types.FunctionType):
+        return
+    body = function.__code__
+    if function.__closure__:
+        for name, cell in zip(body.co_freevars, function.__closure__, strict=True):
+            with suppress(ValueError):
+                yield f"variable {name}", cell.cell_contents
+    if function.__defaults__:
+        names = reversed(body.co_varnames[: body.co_argcount])
+        for name, value in zip(names, reversed(function.__defaults__), strict=False):
+            yield f"default of {name}", value
+    for name, value in (function.__kwdefaults__ or {}).items():
+        yield f"default of {name}", value

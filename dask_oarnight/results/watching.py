@@ -1,0 +1,179 @@
+"""Sees the files that a call opens, lists, moves and removes, through Python's audit events.
+
+Compiled code and child processes raise no such event: their files are found from the names that the call holds.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+from dask_oarnight.results import stamps
+from dask_oarnight.results.places import Places, is_under
+from dask_oarnight.results.receipt import Receipt
+from dask_oarnight.results.stamps import Stamp
+
+_WRITING = os.O_WRONLY | os.O_RDWR
+_IMPORTING = (
+    "importlib._bootstrap",
+    "_frozen_importlib",
+    "importlib.metadata",
+    "importlib_metadata",
+    "zipimport",
+)
+
+
+class Watch:
+    """What one call did. Used as a context manager around the call."""
+
+    def __init__(self, places: Places) -> None:
+        self._places = places
+        # Each file as it was when first opened.
+        self.read: dict[str, Stamp] = {}
+        # For each file, whether it was there before.
+        self.written: dict[str, bool] = {}
+        self.appended: set[str] = set()
+        self.listed: dict[str, str] = {}
+        # The words of the commands that it started.
+        self.commands: list[str] = []
+        # Those of the checkpointed calls within it.
+        self.receipts: list[Receipt] = []
+        self.has_children = False
+        self.used_relative_path = False
+        self.has_failed = False
+
+    def __enter__(self) -> "Watch":
+        _install()
+        self._token = _current.set((*(_current.get() or ()), self))
+        _active.add(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _active.discard(self)
+        _current.reset(self._token)
+
+    @property
+    def saw_nothing(self) -> bool:
+        return not (self.read or self.written or self.appended or self.listed or self.has_children)
+
+    def _resolve(self, given: Any, directory: int | None = None) -> str | None:
+        if isinstance(given, int) or directory not in (None, -1):
+            return None
+        name = os.fsdecode(given)
+        path = os.path.abspath(name)
+        if not (self._places.can_matter(path) or is_under(path, self._places.scratch)):
+            return None
+        self.used_relative_path |= not os.path.isabs(name)
+        return path
+
+    def on_open(self, given: Any, mode: str | None, flags: int) -> None:
+        if (path := self._resolve(given)) is None:
+            return
+        if flags & os.O_APPEND and not flags & (os.O_RDWR | os.O_TRUNC):
+            self.appended.add(path)
+        elif flags & _WRITING:
+            self.note_written(path)
+        elif path not in self.read and path not in self.written and self._places.can_matter(path):
+            self.read[path] = stamps.stamp(path)
+
+    def note_written(self, path: str | None) -> None:
+        if path is not None and path not in self.written:
+            self.written[path] = os.path.lexists(path)
+
+    def on_list(self, given: Any) -> None:
+        path = self._resolve("." if given is None else given)
+        if path is not None and path not in self.listed and self._places.can_matter(path):
+            self.listed[path] = stamps.names_digest(path)
+
+    def on_remove(self, given: Any, directory: int | None) -> None:
+        self.note_written(self._resolve(given, directory))
+
+    def on_truncate(self, given: Any, length: int) -> None:
+        self.note_written(self._resolve(given))
+
+    def on_rename(self, source: Any, target: Any, source_directory: int, target_directory: int) -> None:
+        self.on_remove(source, source_directory)
+        self.on_remove(target, target_directory)
+
+    def on_link(self, source: Any, target: Any, *directories: int) -> None:
+        self.on_remove(target, directories[-1])
+
+    def on_command(self, program: Any, words: Any, *_: object) -> None:
+        self.has_children = True
+        for word in [words] if isinstance(words, str | bytes | os.PathLike) else words:
+            self.commands += os.fsdecode(word).replace("=", " ").split()
+
+    def on_shell(self, command: Any) -> None:
+        self.on_command(None, command)
+
+    def on_fork(self) -> None:
+        self.has_children = True
+
+
+_HANDLERS: dict[str, Callable[..., None]] = {
+    "open": Watch.on_open,
+    "os.listdir": Watch.on_list,
+    "os.scandir": Watch.on_list,
+    "os.remove": Watch.on_remove,
+    "os.truncate": Watch.on_truncate,
+    "os.rename": Watch.on_rename,
+    "os.link": Watch.on_link,
+    "os.symlink": Watch.on_link,
+    "subprocess.Popen": Watch.on_command,
+    "os.posix_spawn": Watch.on_command,
+    "os.system": Watch.on_shell,
+    "os.fork": Watch.on_fork,
+}
+# The calls that this code runs under, outermost first. None where no call started it.
+_current: ContextVar[tuple[Watch, ...] | None] = ContextVar("oarnight_watches", default=None)
+_active: set[Watch] = set()
+
+
+def enclosing() -> tuple[Watch, ...]:
+    """The calls that are waiting for the present one."""
+    return _concerned() if _active else ()
+
+
+class Unwatched:
+    """A context manager around our own use of files."""
+
+    def __enter__(self) -> None:
+        self._token = _current.set(())
+
+    def __exit__(self, *_: object) -> None:
+        _current.reset(self._token)
+
+
+def _concerned() -> tuple[Watch, ...]:
+    watches = _current.get()
+    if watches is not None:
+        return tuple(watch for watch in watches if watch in _active)
+    thread = threading.current_thread()
+    # Dask's own threads work for no call. Any other may have been started by any of those that are running.
+    if thread is threading.main_thread() or thread.name.startswith(("Dask-", "IO loop")):
+        return ()
+    return tuple(_active)
+
+
+def _hook(event: str, arguments: tuple[Any, ...]) -> None:
+    if event not in _HANDLERS or not _active:
+        return
+    watches = _concerned()
+    caller = sys._getframe().f_back
+    # An import lists and reads folders of code, and happens only in the call that comes first.
+    if not watches or (caller and str(caller.f_globals.get("__name__")).startswith(_IMPORTING)):
+        return
+    with Unwatched():
+        for watch in watches:
+            try:
+                _HANDLERS[event](watch, *arguments)
+            except Exception:  # It would surface in the user's code.
+                watch.has_failed = True
+
+
+@cache
+def _install() -> None:
+    sys.addaudithook(_hook)

@@ -1,0 +1,94 @@
+"""Attempts of a run with no job and no Dask: a real run folder, whose calls are made in this process."""
+
+import json
+import textwrap
+import time
+from functools import partial
+
+from dask_oarnight.night.staging import is_named
+from dask_oarnight.results.past import Past
+from dask_oarnight.results.places import Places
+from dask_oarnight.results.saver import Saver
+from dask_oarnight.runs import aftermath
+from dask_oarnight.runs.calls import CallLog
+from dask_oarnight.runs.folder import RunFolder
+
+
+def script(source, **variables):
+    """The globals of a script, as a task would bring them."""
+    namespace = {"__name__": "__main__", **variables}
+    exec(textwrap.dedent(source), namespace)
+    return namespace
+
+
+class Attempts:
+    """The first attempt is running once this exists."""
+
+    def __init__(self, root):
+        self.root, self.home = root, root / "project"
+        path = root / "state/runs/run"
+        for directory in (self.home, path / "events", path / "results", path / "code/1/tree"):
+            directory.mkdir(parents=True)
+        labels = dict.fromkeys(["id", "name", "experiment", "created", "backend", "site", "timezone"], "run")
+        (path / "run.json").write_text(json.dumps(labels | {"format": 1, "max_attempts": 1}))
+        (path / "results" / aftermath.CHECKPOINTED_MARK).touch()
+        self.folder = RunFolder(path)
+        self.script = path / "code/1/tree/script.py"
+        self.journal = self.folder.journal("test")
+        self.number, self.notes, self.stage_out, self.is_cut_short = 0, [], [], False
+        self.start()
+
+    def note(self, words):
+        self.notes.append(words)
+
+    def may_be_partial(self, seconds, has_children):
+        return self.is_cut_short
+
+    def pass_time(self):
+        """Until a file written now gets a date that is clearly later than all that came before."""
+        probe, later = self.root / "clock", time.time_ns() + 25 * 10**6
+        while probe.touch() or probe.stat().st_ctime_ns <= later:
+            time.sleep(0.005)
+
+    def start(self, grounds=None):
+        self.pass_time()
+        self.number += 1
+        self.scratch = self.root / f"scratch-{self.number}"
+        self.scratch.mkdir()
+        self.folder.attempt(self.number).mkdir(parents=True)
+        grounds = grounds or {"folder": "saved", "code": 1}
+        self.journal.record("started", self.number, start=time.time(), results=grounds)
+        self.new_process()
+
+    def new_process(self):
+        places = Places(
+            run=str(self.folder.path),
+            code=str(self.folder.code(1)),
+            script=str(self.script),
+            checkpoint=str(self.folder.checkpoint),
+            results=str(self.folder.results / "saved"),
+            home=str(self.home),
+            scratch=str(self.scratch),
+            is_staged_out=partial(is_named, patterns=self.stage_out) if self.stage_out else None,
+        )
+        past, log = Past(self.folder.history, self.number), CallLog(self.folder.calls(self.number))
+        self.saver = Saver(self, places, past, log)
+
+    def end(self):
+        self.journal.record("verdict", self.number, status="TIMED_OUT")
+        self.journal.record("ended", self.number)
+        self.pass_time()
+
+    def next(self, by_day=lambda: None):
+        self.end()
+        by_day()
+        self.start()
+
+    def call(self, function, *args, **kwargs):
+        return self.saver.call(function, args, kwargs)
+
+    def reuses(self, function, *args):
+        """Makes the call, and tells whether it took an earlier attempt's result."""
+        before = self.saver.log.reused
+        self.result = self.call(function, *args)
+        return self.saver.log.reused > before
