@@ -5,6 +5,7 @@ tag and the tokens of its parts. Changing this encoding orphans the results that
 """
 
 import marshal
+import operator
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -81,6 +82,8 @@ class Fingerprint:
         self._earlier = earlier.parts if earlier else None
         if not self._hash_call(number_namespaces=False) and not self._hash_call(number_namespaces=True):
             raise ValueError("two of its globals cannot be told apart")
+        # With only atoms to work on, a function can change nothing but what its globals are bound to.
+        self._bindings = _bindings(function) if self.size == 1 else None
 
     def _hash_call(self, number_namespaces: bool) -> bool:
         """False if two namespaces with one name hold different values."""
@@ -118,6 +121,10 @@ class Fingerprint:
 
     def changes(self) -> list[str]:
         """The labels of what is no longer as it was when this fingerprint was taken."""
+        if self._bindings is not None and all(
+            map(operator.is_, self._bindings, _bindings(self._function) or ())
+        ):
+            return []
         now = Fingerprint(self._root, self._function, self._args, self._kwargs, self)
         if now.key == self.key:
             return []
@@ -217,6 +224,13 @@ class Fingerprint:
             known = _digest([shape.tag, sorted(previews) if shape.is_unordered else previews])
             self._previews[id(value), depth] = known
         return known
+
+
+def _bindings(function: Callable[..., Any]) -> list[object] | None:
+    if type(function) is not types.FunctionType or function.__closure__:
+        return None
+    namespace = function.__globals__
+    return [namespace.get(name, namespace) for name in code.facts(function.__code__).globals]
 
 
 def _held(function: Callable[..., Any]) -> Iterator[tuple[str, Any]]:

@@ -121,16 +121,15 @@ class Parts:
         if issubclass(kind, types.ModuleType):
             return self._module(value)
         if issubclass(kind, PurePath):
+            own = (kind, *_flat(getattr(value, "__dict__", {}))) if _is_users(kind) else ()
             text = re.sub(rf"^{re.escape(self._root)}\d+/", "//frozen/", str(value))
-            return Shape(
-                ("path", text), (kind, *_flat(getattr(value, "__dict__", {}) if _is_users(kind) else {}))
-            )
+            return Shape(("path", kind.__name__, text), own)
         if issubclass(kind, enum.Enum):
             return Shape("member", (kind, *_flat(_without(vars(value), exemptions.MEMBER_BOOKKEEPING))))
         if issubclass(kind, _MEMBERS):
             functions = [getattr(value, name, None) for name in ("__func__", "fget", "fset", "fdel")]
-            own = _without(getattr(value, "__dict__", {}), exemptions.COPIED_BY_WRAPPERS)
-            return Shape("descriptor", (kind, *functions, *_flat(own)))
+            attributes = _without(getattr(value, "__dict__", {}), exemptions.COPIED_BY_WRAPPERS)
+            return Shape("descriptor", (kind, *functions, *_flat(attributes)))
         return self._instance(value, kind)
 
     def _instance(self, value: Any, kind: type) -> Shape:

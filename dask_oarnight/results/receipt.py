@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import lru_cache
 from typing import NamedTuple
 
 from dask_oarnight.results.stamps import Stamp
@@ -54,6 +55,12 @@ class FolderEntry(NamedTuple):
     digest: str
 
 
+@lru_cache(1)
+def _modules_alone(*names: str) -> bytes:
+    """The receipt of most small tasks, for which encoding it each time would show."""
+    return json.dumps({"modules": names}).encode()
+
+
 @dataclass
 class Receipt:
     """A result may be reused only while all of this holds."""
@@ -78,7 +85,8 @@ class Receipt:
         self.directory = self.directory or inner.directory
 
     def to_bytes(self) -> bytes:
-        return json.dumps({name: value for name, value in vars(self).items() if value}).encode()
+        stored = {name: value for name, value in vars(self).items() if value}
+        return _modules_alone(*self.modules) if stored.keys() == {"modules"} else json.dumps(stored).encode()
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Receipt":

@@ -26,6 +26,8 @@ from dask_oarnight.runs.files import HOST, private_opener
 _LENGTH = struct.Struct("<I")
 _WITH_RECEIPTS = ".2"
 _BLOCK = 2**20
+# Small enough to be written in one go with their receipt.
+_NUMBERS = (int, float, bool, type(None))
 # Looking for other processes' new results may take this share of the time.
 _REFRESH_SHARE = 0.005
 
@@ -178,8 +180,12 @@ class Store:
             data = self._open("data")
             try:
                 output = _Checksummed(data, self._data_size, key)
-                output.write(_LENGTH.pack(len(receipt)) + receipt)
-                _Pickler(output, classes).dump(result)
+                header = _LENGTH.pack(len(receipt)) + receipt
+                if type(result) in _NUMBERS:
+                    output.write(header + pickle.dumps(result, protocol=5))
+                else:
+                    output.write(header)
+                    _Pickler(output, classes).dump(result)
             except BaseException:
                 os.ftruncate(data, self._data_size)
                 raise

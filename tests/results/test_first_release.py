@@ -73,7 +73,7 @@ AMBIGUOUS = [
     "functools.update_wrapper(functools.partial(same, 2), same),",
     "str, enum.Enum('Cfg', {'LR': 0.1}).LR",
     "str, type('Row', (), {'__tablename__': 'a'})",
-    "str, dataclasses.make_dataclass('Data', [('x', int, 0)], namespace={'__module__': 'types'})",
+    "str, type('Data', (), {'__module__': 'types', 'x': 0})",
     "bool, Compact()",
     "bool, np.random.default_rng(0)",
 ]

@@ -1,11 +1,14 @@
 """The files of saved results."""
 
+import shutil
 import tracemalloc
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.attempts import script
+from support.site import ROOT
 
 from dask_oarnight.results.store import Store
 
@@ -73,3 +76,15 @@ def test_a_result_that_cannot_be_pickled_spoils_no_other(tmp_path):
     writer.save(key(1), None, {}, b"receipt")
     reader = Store(tmp_path, 2)
     assert (load(reader, key(0)), load(reader, key(1))) == (MISSING, None)
+
+
+def test_results_with_receipts_that_were_stored_earlier_are_reused(run):
+    stored = ROOT / "tests/fixtures/results-with-receipts"
+    shutil.copytree(stored, run.folder.results / "saved")
+    run.script.write_text(source := "def shout(path, times): return open(path).read().upper() * times")
+    (run.script.parent / "input").write_text("a")
+    shout = script(source, __file__=str(run.script))["shout"]
+    run.next()
+    assert (run.reuses(shout, run.script.parent / "input", 2), run.result) == (True, "AA")
+    (run.script.parent / "input").write_text("b")
+    assert run.call(shout, run.script.parent / "input", 2) == "BB"
