@@ -8,11 +8,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dask_oarnight.booking.run import Run
     from dask_oarnight.cluster import OARNightCluster, OARNightJob
     from dask_oarnight.errors import OARNightError
     from dask_oarnight.night.checkpoint import checkpointed
     from dask_oarnight.night.context import current_run
+    from dask_oarnight.run import Run
 
 __version__ = "0.1.0"
 __all__ = ["OARNightCluster", "OARNightError", "OARNightJob", "Run", "checkpointed", "current_run"]
@@ -21,7 +21,7 @@ _MODULES = {
     "OARNightCluster": "cluster",
     "OARNightJob": "cluster",
     "OARNightError": "errors",
-    "Run": "booking.run",
+    "Run": "run",
     "checkpointed": "night.checkpoint",
     "current_run": "night.context",
 }

@@ -1,7 +1,7 @@
 """``OARNightCluster``: by day it books and exits; inside its run it is the live cluster."""
 
 # ruff: noqa: E402
-from dask_oarnight import config
+from dask_oarnight.options import config
 
 # Before Dask is imported, so that a configuration that it cannot load gets a plain refusal.
 config.dask_config()
@@ -23,18 +23,18 @@ from distributed.utils import Logs, NoOpAwaitable
 
 from dask_oarnight import text
 from dask_oarnight.booking.booker import job_name
-from dask_oarnight.booking.run import Run
-from dask_oarnight.booking.submit import Application, Preview
+from dask_oarnight.booking.submission import LocalSubmission, Preview
 from dask_oarnight.errors import BadInput, OARNightError, Refused, without_inner_frames
-from dask_oarnight.night import attach
+from dask_oarnight.night.agent.sizing import Target, workers_for
+from dask_oarnight.night.common.plan import LOOPBACK
 from dask_oarnight.night.context import Session, session
-from dask_oarnight.night.plan import LOOPBACK
-from dask_oarnight.night.roster import node_of
-from dask_oarnight.night.sizing import Target, workers_for
-from dask_oarnight.night.stand_ins import NodeJob, SchedulerStandIn
+from dask_oarnight.night.script import attach
+from dask_oarnight.night.script.stand_ins import NodeJob, SchedulerStandIn
+from dask_oarnight.run import Run
 from dask_oarnight.runs import launcher
 from dask_oarnight.runs.program import Program
 from dask_oarnight.runs.tls import dask_security
+from dask_oarnight.runs.worker_names import node_of
 from dask_oarnight.sites import dispatch
 
 # Importing dask-jobqueue makes Ctrl-C exit with status 0, which would pass for success.
@@ -95,13 +95,13 @@ def _booking_options(job_cls: type, options: dict[str, Any]) -> config.Resolved:
     return config.resolve(options, None if section == config.SECTION else section)
 
 
-def _book(application: Application | dispatch.Tender) -> tuple[Run, int]:
+def _book(submission: LocalSubmission | dispatch.RemoteSubmission) -> tuple[Run, int]:
     """Book, print the receipt, and wait if asked to. Returns the run and the status to exit with."""
-    state = application.book()
-    print(application.receipt(state), flush=True)
-    if not application.request.wait:
+    state = submission.book()
+    print(submission.receipt(state), flush=True)
+    if not submission.request.wait:
         return Run(state.folder), 0
-    from dask_oarnight.cli.follow import follow_to_end
+    from dask_oarnight.follow import follow_to_end
 
     return Run(state.folder), follow_to_end(state.folder)
 
@@ -161,9 +161,9 @@ class OARNightCluster(JobQueueCluster):
         if not request.dry_run:
             sys.exit(_book(dispatch.apply(resolved, Program.running(), is_running=True))[1])
         program = Program.for_preview()
-        application = dispatch.apply(resolved, program, is_running=True)
-        self._preview = application.preview()
-        self._job_name = job_name(request.job_name or request.name or program.stem, application.run_id, 1)
+        submission = dispatch.apply(resolved, program, is_running=True)
+        self._preview = submission.preview()
+        self._job_name = job_name(request.job_name or request.name or program.stem, submission.run_id, 1)
         # All of a cluster's attributes, with no thread, socket or worker behind them.
         Cluster.__init__(self, name=request.name or program.stem)
         self.status, self._is_asynchronous = Status.closed, asynchronous
@@ -189,8 +189,8 @@ class OARNightCluster(JobQueueCluster):
         if not isinstance(args, Iterable):
             raise BadInput(f"args must be a list of the script's arguments, not a {type(args).__name__}.")
         resolved = _booking_options(cls.job_cls, options)
-        application = dispatch.apply(resolved, Program.of_script(script, args))
-        return cast(Run, application.preview()) if resolved.request.dry_run else _book(application)[0]
+        submission = dispatch.apply(resolved, Program.of_script(script, args))
+        return cast(Run, submission.preview()) if resolved.request.dry_run else _book(submission)[0]
 
     def _warn_of_other_options(self, options: dict[str, Any]) -> None:
         if differing := config.differing_options(options, self._session.folder.request):
@@ -271,17 +271,17 @@ class OARNightCluster(JobQueueCluster):
     @property
     def dashboard_link(self) -> str:
         """On the control node. From elsewhere, use ``oarnight dashboard``."""
-        dashboard = self.scheduler.roster["dashboard"]
+        dashboard = self.scheduler.node_table["dashboard"]
         return f"http://{LOOPBACK}:{dashboard['port']}{dashboard['path']}" if dashboard else ""
 
     def _granted(self) -> dict[str, list[int]]:
         """Threads and memory of each worker that the usable nodes offer."""
-        self.scheduler.roster = self._session.ask("roster")
-        return dict(self.scheduler.roster["workers"])
+        self.scheduler.node_table = self._session.ask("roster")
+        return dict(self.scheduler.node_table["workers"])
 
     @property
     def plan(self) -> set[str]:
-        return set(self.scheduler.roster["workers"] if self._plan is None else self._plan)
+        return set(self.scheduler.node_table["workers"] if self._plan is None else self._plan)
 
     requested = plan
 

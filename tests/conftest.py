@@ -59,3 +59,24 @@ def testbed(_oar_testbed):
 def oar(testbed):
     """Alice, on the frontend of real OAR."""
     return testbed.site()
+
+
+def _simulation(system, monkeypatch, tmp_path):
+    from support import simulation
+
+    return simulation.Simulation(monkeypatch, tmp_path, getattr(simulation, system)())
+
+
+@pytest.fixture
+def simulated_oar(monkeypatch, tmp_path):
+    return _simulation("Oar", monkeypatch, tmp_path)
+
+
+@pytest.fixture
+def simulated_slurm(monkeypatch, tmp_path):
+    return _simulation("Slurm", monkeypatch, tmp_path)
+
+
+@pytest.fixture(params=["Oar", "Slurm"])
+def simulated(request, monkeypatch, tmp_path):
+    return _simulation(request.param, monkeypatch, tmp_path)

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Literal
 
 from dask_oarnight.errors import BackendDown, BadInput, NoRoom, Refused
+from dask_oarnight.options.request import Request
 from dask_oarnight.planning.calendar import Period
-from dask_oarnight.planning.slots import Planning
-from dask_oarnight.request import Request
+from dask_oarnight.planning.slots import Availability
 from dask_oarnight.runs.history import Status
 
 logger = logging.getLogger("dask_oarnight")
@@ -39,7 +39,7 @@ class Busy(NoRoom):
         self.could_start = could_start
 
 
-class Silent(BackendDown):
+class CommandTimeout(BackendDown):
     """A batch command hung. Its siblings would too."""
 
 
@@ -222,7 +222,7 @@ class Backend(ABC):
         """Refuse what this batch system cannot honour, and return what the user should know."""
 
     @abstractmethod
-    def planning(self, request: Request, period: Period, excluded: Collection[str]) -> Planning:
+    def availability(self, request: Request, period: Period, excluded: Collection[str]) -> Availability:
         """The hosts that match the request and their bookings. Raises ``BackendDown`` if it cannot tell."""
 
     @abstractmethod
@@ -345,6 +345,6 @@ def call(
     except subprocess.TimeoutExpired:
         with suppress(PermissionError):  # OAR's commands are setuid, and can only be abandoned.
             process.kill()
-        raise Silent(f"{command[0]} gave no answer in {timeout:.0f} s. Try again later.") from None
+        raise CommandTimeout(f"{command[0]} gave no answer in {timeout:.0f} s. Try again later.") from None
     logger.debug("%s[exit %d]", (output + errors)[:20_000], process.returncode)
     return subprocess.CompletedProcess(command, process.returncode, output, errors)

@@ -14,9 +14,9 @@ from typing import Any
 from dask_oarnight import text
 from dask_oarnight.backends.base import CANCEL_SIGNAL, Allocation, Backend, Job, Node, Submission
 from dask_oarnight.errors import BackendDown
+from dask_oarnight.options.request import Request
 from dask_oarnight.planning.calendar import Period
-from dask_oarnight.planning.slots import Host, Planning
-from dask_oarnight.request import Request
+from dask_oarnight.planning.slots import Availability, Host
 from dask_oarnight.runs import files
 from dask_oarnight.runs.history import Status
 
@@ -57,9 +57,9 @@ class LocalBackend(Backend):
         unused += ["notify by mail"] if any(target.startswith("mail:") for target in request.notify) else []
         return [f"A local rehearsal has no use for {', '.join(unused)}."] if unused else []
 
-    def planning(self, request: Request, period: Period, excluded: Collection[str]) -> Planning:
+    def availability(self, request: Request, period: Period, excluded: Collection[str]) -> Availability:
         sizes = request.nodes.by_cluster or ((request.cluster or "local", request.nodes.least),)
-        return Planning(
+        return Availability(
             [Host(f"{name}-{n}", name, [[]]) for name, size in sizes for n in range(min(size, _MOST_NODES))]
         )
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from dask_oarnight import text
 from dask_oarnight.backends.base import Backend, Submission, booked_cores
 from dask_oarnight.errors import BackendDown, Refused
-from dask_oarnight.planning.slots import Host, Planning
-from dask_oarnight.request import Request
+from dask_oarnight.options.request import Request
+from dask_oarnight.planning.slots import Availability, Host
 
 Option = tuple[str, ...]
 
@@ -59,10 +59,10 @@ class QueueingBackend(Backend):
             if given:
                 raise Refused(f"{self.title} cannot honour {option}, which is for OAR. {way_out}")
 
-    def _planning(self, machines: Iterable[Machine], excluded: Collection[str]) -> Planning:
+    def _availability(self, machines: Iterable[Machine], excluded: Collection[str]) -> Availability:
         """Other jobs' limits say little about when they will end, so no node is taken to be booked."""
         usable = without(machines, excluded)
-        return Planning(
+        return Availability(
             [Host(machine.name, "", [[]], machine.cores) for machine in usable],
             cluster_cores={"": sum(machine.cores for machine in usable)},
             blind=f"{self.title} does not say when nodes will be free",

@@ -1,1 +1,1 @@
-"""The day: from a request to a booked run, and the user's handle on it."""
+"""From a request to a job: checks by day, finding the window, the backlog, triggers and the receipt."""

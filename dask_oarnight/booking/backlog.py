@@ -8,14 +8,20 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from dask_oarnight.booking import notify, routes, strays
+from dask_oarnight.booking import notify, strays, triggers
 from dask_oarnight.booking.booker import Booker
-from dask_oarnight.booking.observer import Observer
-from dask_oarnight.booking.reconcile import RunState, backend_of, is_in_backlog, look, survey
 from dask_oarnight.errors import BackendDown, DamagedRun, OARNightError
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder, newest_first, scan
 from dask_oarnight.runs.history import LIVE, History, Status
+from dask_oarnight.tracking.observer import Observer
+from dask_oarnight.tracking.refresh import (
+    RunState,
+    backend_of,
+    is_in_backlog,
+    refresh_status,
+    refresh_statuses,
+)
 
 # Marks an attempt whose hook has fired, so that its supervisor can count on it.
 HOOK_MARK = "hook-works"
@@ -32,7 +38,7 @@ def deploy(
     """
     tried = []
     own = [folder for folder in newest_first(state_directory, problems) if not folder.is_mirror]
-    for state in reversed(survey(own, problems)):
+    for state in reversed(refresh_statuses(own, problems)):
         kind = "INTERRUPTED" if state.history.previous else "QUEUED"
         if is_in_backlog(state.history) and restrict_to in (None, kind):
             try:
@@ -54,7 +60,7 @@ def book_waiting(folder: RunFolder, by_own_job: bool = False) -> RunState:
     with folder.claim():
         # Another booker may have been first; and a job may exist that only the batch system knows of.
         problems: list[str] = []
-        state = look(folder, problems)
+        state = refresh_status(folder, problems)
         if is_in_backlog(state.history) and not problems and not state.unrecorded:
             Booker(folder, folder.journal("day")).book_unattended()
     state = RunState(folder, folder.history())
@@ -65,7 +71,7 @@ def book_waiting(folder: RunFolder, by_own_job: bool = False) -> RunState:
 
 def wake(folder: RunFolder, hook_arguments: Sequence[str]) -> None:
     """The hook passes the job's id, its name, a tag and a comment. A supervisor's ssh passes nothing."""
-    if routes.hand_to_frontend(backend_of(folder), folder, hook_arguments):
+    if triggers.hand_to_frontend(backend_of(folder), folder, hook_arguments):
         return
     job_id, _, tag = [*hook_arguments, "", "", ""][:3]
     attempt = next((a for a in folder.history().attempts if a.job_id == job_id), None)

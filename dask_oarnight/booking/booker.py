@@ -9,12 +9,9 @@ from typing import Any
 
 from dask_oarnight import text
 from dask_oarnight.backends import base
-from dask_oarnight.backends.base import Busy, Fallback, NotSent, OverLimit, Silent, Submission, Window
-from dask_oarnight.booking import routes, sharing
-from dask_oarnight.booking.observer import Observer
-from dask_oarnight.booking.reconcile import adopt, next_try
-from dask_oarnight.booking.scout import Scout
-from dask_oarnight.booking.state import RunState
+from dask_oarnight.backends.base import Busy, CommandTimeout, Fallback, NotSent, OverLimit, Submission, Window
+from dask_oarnight.booking import sharing, triggers
+from dask_oarnight.booking.window_finder import WindowFinder
 from dask_oarnight.errors import BackendDown, NoRoom, Refused
 from dask_oarnight.planning.calendar import MORNING_MARGIN
 from dask_oarnight.planning.durations import HOUR
@@ -23,6 +20,9 @@ from dask_oarnight.runs import launcher
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import History, Status
 from dask_oarnight.runs.journal import Journal, set_room_aside
+from dask_oarnight.tracking.observer import Observer
+from dask_oarnight.tracking.refresh import adopt, next_try
+from dask_oarnight.tracking.state import RunState
 
 _MOST_TRIES = 8
 # After a passing failure by day: how many times to try while the user waits, and for how long.
@@ -40,31 +40,31 @@ def job_name(label: str, run_id: str, attempt: int) -> str:
 
 
 def submission(
-    scout: Scout, run: Path, label: str, attempt: int, window: Window, dry: bool = False
+    finder: WindowFinder, run: Path, label: str, attempt: int, window: Window, dry: bool = False
 ) -> Submission:
-    request, run_launcher = scout.request, run / "launch"
-    hooked = routes.needs_hook(request, scout.backend, attempt)
+    request, run_launcher = finder.request, run / "launch"
+    hooked = triggers.needs_hook(request, finder.backend, attempt)
     return Submission(
         job_name(request.job_name or label, run.name, attempt),
         launcher.command(run_launcher, "supervise", attempt),
         request,
         window,
         run / "attempts" / str(attempt) / "logs" / "batch.log",
-        routes.hook_command(scout.backend, run_launcher, create=not dry) if hooked else None,
-        routes.batch_mail(request, scout.backend),
+        triggers.hook_command(finder.backend, run_launcher, create=not dry) if hooked else None,
+        triggers.batch_mail(request, finder.backend),
     )
 
 
 class Booker:
     """Finds the current attempt a window and submits its job, or leaves it queued with the reason."""
 
-    def __init__(self, folder: RunFolder, journal: Journal, scout: Scout | None = None) -> None:
+    def __init__(self, folder: RunFolder, journal: Journal, finder: WindowFinder | None = None) -> None:
         self._folder, self._journal = folder, journal
-        self.scout = scout or Scout(folder.request, folder.record["backend"])
+        self.finder = finder or WindowFinder(folder.request, folder.record["backend"])
 
     def book_now(self) -> None:
         """For a user who is there to read a refusal. The run belongs to this cluster from now on."""
-        backend = self.scout.backend
+        backend = self.finder.backend
         identity = Observer(backend).identity or Observer(backend).identity
         self._journal.record("cluster", self._folder.history().current.number, identity=identity)
         history = self._folder.history()
@@ -86,7 +86,7 @@ class Booker:
 
     def _answers(self) -> bool:
         try:
-            self.scout.backend.own_jobs()
+            self.finder.backend.own_jobs()
         except BackendDown:
             return False
         return True
@@ -96,7 +96,7 @@ class Booker:
         state = RunState(self._folder, self._folder.history())
         if state.history.current.unanswered:
             try:
-                adopt(state, self.scout.backend.own_jobs())
+                adopt(state, self.finder.backend.own_jobs())
             except BackendDown:
                 return False
             self.attach_missing_hook()
@@ -125,7 +125,7 @@ class Booker:
 
     def _queue_after_failure(self, history: History, error: BackendDown, when: When) -> None:
         in_doubt = bool(self._folder.history().current.unanswered) and not isinstance(error, NotSent)
-        wait = base.COMMAND_TIMEOUT if isinstance(error, Silent) else _IN_FLIGHT
+        wait = base.COMMAND_TIMEOUT if isinstance(error, CommandTimeout) else _IN_FLIGHT
         retry_at = time.time() + (wait if in_doubt else 0)
         self._queue(history, str(error), self._expiry(when), in_doubt=in_doubt, retry_at=retry_at)
 
@@ -146,7 +146,7 @@ class Booker:
 
     def _asked(self, history: History) -> When:
         """The window that the current attempt is meant for."""
-        calendar, now = self.scout.policy.calendar, int(time.time())
+        calendar, now = self.finder.policy.calendar, int(time.time())
         resumed = history.current.events.get("resumed", {})
         if resumed.get("reservation"):
             return parse_reservation(resumed["reservation"], int(resumed["time"]), calendar)
@@ -159,10 +159,10 @@ class Booker:
         if first.kind not in ("night", "weekend"):
             return When("earliest", since)
         alike = "tonight" if first.kind == "night" else "weekend"
-        when = self.scout.when(since, alike)
+        when = self.finder.when(since, alike)
         # A fault should not waste the rest of its night, but a run that had its time waits for the next.
         if previous.status is Status.TIMED_OUT and not resumed and when.start <= (previous.start or 0):
-            when = self.scout.when(when.end or since, alike)
+            when = self.finder.when(when.end or since, alike)
         return replace(when, or_later=True)
 
     def _expiry(self, when: When) -> int | None:
@@ -191,7 +191,7 @@ class Booker:
             try:
                 return self._submit(history, window)
             except OverLimit as error:
-                opens = window.start - horizon if (horizon := self.scout.policy.horizon) else 0
+                opens = window.start - horizon if (horizon := self.finder.policy.horizon) else 0
                 return self._queue(history, str(error), expires, start=window.start, opens=opens)
             except Busy as error:
                 refused, tried = error, window
@@ -206,7 +206,7 @@ class Booker:
                         not_before = refused.could_start or _next_guess(tried, when)
                     window = self._find(history, when, not_before, most)
             except NoRoom as error:
-                raise NoRoom(f"{refused} {'' if self.scout.planning.blind else error}".strip()) from None
+                raise NoRoom(f"{refused} {'' if self.finder.availability.blind else error}".strip()) from None
         raise NoRoom(
             f"{refused} That was the last of {_MOST_TRIES} windows tried. Ask for fewer nodes or later."
         )
@@ -215,8 +215,8 @@ class Booker:
         request = self._folder.request
         if request.share_night and request.walltime and when.end:
             # The whole night is booked, for the runs that follow. This one is still held to its walltime.
-            whole = Scout(
-                replace(self.scout.request, walltime=None), self.scout.backend.name, self.scout.backend
+            whole = WindowFinder(
+                replace(self.finder.request, walltime=None), self.finder.backend.name, self.finder.backend
             )
             with suppress(Refused):
                 if (
@@ -224,22 +224,22 @@ class Booker:
                 ).walltime >= request.walltime:
                     return window
         try:
-            return self.scout.find(when, not_before=not_before, most=most)
+            return self.finder.find(when, not_before=not_before, most=most)
         except Refused:
-            if history.previous is None or not self.scout.bad_nodes():
+            if history.previous is None or not self.finder.bad_nodes():
                 raise
         # To go on with a doubtful node, which is checked again, beats not going on.
-        return self.scout.find(when, not_before=not_before, most=most, avoid_bad_nodes=False)
+        return self.finder.find(when, not_before=not_before, most=most, avoid_bad_nodes=False)
 
     def _check_limits(self, window: Window) -> None:
-        policy, lead = self.scout.policy, window.start - time.time()
+        policy, lead = self.finder.policy, window.start - time.time()
         if window.booking != "reserve" or lead <= policy.imminent:
             return
         if policy.horizon and lead > policy.horizon:
             raise OverLimit(f"The site takes reservations only {text.duration(policy.horizon)} ahead.")
         if policy.max_reservations is not None:
             soon = time.time() + policy.imminent
-            jobs = self.scout.backend.own_jobs()
+            jobs = self.finder.backend.own_jobs()
             held = sum(
                 job.is_reservation and job.phase == "waiting" and (job.start or 0) > soon for job in jobs
             )
@@ -252,7 +252,7 @@ class Booker:
         folder, number = self._folder, history.current.number
         self._check_limits(window)
         folder.logs(number).mkdir(mode=0o700, parents=True, exist_ok=True)
-        job = submission(self.scout, folder.path, folder.record["name"], number, window)
+        job = submission(self.finder, folder.path, folder.record["name"], number, window)
         set_room_aside(folder.attempt(number))
         try:
             return self._send(history, Fallback(job, ()))
@@ -260,7 +260,7 @@ class Booker:
             raise
         except Refused as error:
             refusal = error
-        for fallback in self.scout.backend.fallbacks(job, refusal):
+        for fallback in self.finder.backend.fallbacks(job, refusal):
             try:
                 self._check_limits(fallback.submission.window)
                 return self._send(history, fallback)
@@ -268,7 +268,7 @@ class Booker:
                 raise
             except Refused as error:
                 base.logger.debug("%s", error)
-        if self.scout.backend.accepts_later(job, refusal):
+        if self.finder.backend.accepts_later(job, refusal):
             raise OverLimit(f"It can only be submitted once its window has opened. {refusal}")
         raise refusal
 
@@ -290,7 +290,7 @@ class Booker:
         # Written first: whatever kills this process, the job can be found by its name.
         self._journal.record("submitting", number, **details)
         try:
-            job_id = self.scout.backend.submit(job)
+            job_id = self.finder.backend.submit(job)
         except Refused as error:
             if "queued" in history.current.events or history.previous:
                 queued = history.current.events.get("queued", {})
@@ -308,7 +308,7 @@ class Booker:
         if attempt.job_id and attempt.job.get("hook"):
             booked = attempt.events.get("booked") or attempt.events["submitting"]
             window = Window(booked["start"], booked["end"], (booked["nodes"],), booked["booking"])
-            job = submission(self.scout, folder.path, folder.record["name"], attempt.number, window)
+            job = submission(self.finder, folder.path, folder.record["name"], attempt.number, window)
             self._attach_hook(job, attempt.job_id, attempt.number)
 
     def _attach_hook(self, job: Submission, job_id: str, number: int) -> None:
@@ -318,7 +318,7 @@ class Booker:
         for pause in (0, 2, 10):
             time.sleep(pause)
             try:
-                self.scout.backend.attach_hook(job, job_id)
+                self.finder.backend.attach_hook(job, job_id)
                 return
             except (Refused, BackendDown) as error:
                 failure = error

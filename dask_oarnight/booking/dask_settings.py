@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from dask_oarnight.errors import BadInput
-from dask_oarnight.request import Request
+from dask_oarnight.options.request import Request
 
 _SCHEDULER_OPTIONS = {
     "idle_timeout": "distributed.scheduler.idle-timeout",

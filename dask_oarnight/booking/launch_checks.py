@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from dask_oarnight.errors import BadInput
-from dask_oarnight.request import Request
+from dask_oarnight.options.request import Request
 from dask_oarnight.runs import launcher
 
 # It loads no compiled module, which may be for another architecture.

@@ -5,7 +5,7 @@ import os
 import subprocess
 from typing import Any
 
-from dask_oarnight.booking import routes
+from dask_oarnight.booking import triggers
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import Attempt, Status
@@ -31,7 +31,7 @@ def catch_up(folder: RunFolder, attempt: Attempt, on_frontend: bool) -> list[str
     moment = "end" if attempt.outcome else "start" if attempt.status is Status.RUNNING else None
     for position, target in enumerate(folder.request.notify if moment else (), 1):
         if target.startswith("mail:") and (
-            attempt.job.get("batch_mail") or not (on_frontend and routes.sendmail())
+            attempt.job.get("batch_mail") or not (on_frontend and triggers.sendmail())
         ):
             continue
         mark = folder.attempt(attempt.number) / f"notified-{moment}-{position}"
@@ -62,7 +62,7 @@ def _send(target: str, folder: RunFolder, attempt: Attempt) -> str | None:
             message = EmailMessage()
             message["To"], message["Subject"] = target[5:], title
             message.set_content(body)
-            return _run([routes.sendmail() or "sendmail", "-t"], message.as_string())
+            return _run([triggers.sendmail() or "sendmail", "-t"], message.as_string())
         return None if apprise_for(target).notify(title=title, body=body) else "the service did not accept it"
     except Exception as error:
         return type(error).__name__

@@ -8,11 +8,12 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from dask_oarnight import text, variables
+from dask_oarnight import text
 from dask_oarnight.booking import launch_checks
-from dask_oarnight.config import Resolved
 from dask_oarnight.errors import BadInput
-from dask_oarnight.request import STOCK_WORKER, Request
+from dask_oarnight.options import variables
+from dask_oarnight.options.config import Resolved
+from dask_oarnight.options.request import STOCK_WORKER, Request
 from dask_oarnight.runs.program import Program
 
 _OUR_WORKER_OPTIONS = {"--nworkers": "processes", "--nprocs": "processes", "--name": "name"}

@@ -3,12 +3,13 @@
 import time
 from collections.abc import Iterable
 
-from dask_oarnight import config, text
-from dask_oarnight.booking import routes
-from dask_oarnight.booking.reconcile import RunState, backend_of, survey
+from dask_oarnight import text
+from dask_oarnight.booking import triggers
+from dask_oarnight.options import config
 from dask_oarnight.runs import launcher
 from dask_oarnight.runs.folder import RunFolder, scan
 from dask_oarnight.runs.history import Status
+from dask_oarnight.tracking.refresh import RunState, backend_of, refresh_statuses
 
 _BOOKINGS = {
     "shared": "taken over from another run",
@@ -70,7 +71,7 @@ def receipt(state: RunState, notes: Iterable[str] = ()) -> str:
 
 def _ssh_problem(folder: RunFolder) -> str | None:
     frontend = folder.record["frontend"]
-    return routes.ssh_problem(frontend) if frontend else None
+    return triggers.ssh_problem(frontend) if frontend else None
 
 
 def _who_will_book(state: RunState) -> str | None:
@@ -80,7 +81,7 @@ def _who_will_book(state: RunState) -> str | None:
     opens, expires = max(queued.get("opens", 0), time.time()), queued["expires"] or float("inf")
     chances = [
         (moment, verb, other)
-        for other in survey(scan(state.folder.state_directory), [])
+        for other in refresh_statuses(scan(state.folder.state_directory), [])
         if other.status in (Status.BOOKED, Status.RUNNING) and not other.folder.is_mirror
         if not other.other_cluster
         for moment, verb in ((other.history.current.start, "starts"), (other.history.current.end, "ends"))
@@ -107,9 +108,9 @@ def _continuation_warnings(state: RunState) -> list[str]:
             f"Unless this site lets nodes submit jobs, NOTHING WILL BOOK THE NEXT ATTEMPT: {problem} "
             f"Run '{command_for(folder, 'deploy')}' by hand or from cron."
         ]
-    if routes.batch_mail(folder.request, backend):
+    if triggers.batch_mail(folder.request, backend):
         why = "the job's one notification is taken by the mail"
-    elif routes.hook_command(backend, folder.launcher, create=False):
+    elif triggers.hook_command(backend, folder.launcher, create=False):
         return []
     else:
         why = backend.hook_problem(launcher.command(folder.launcher, "wake")) or ""

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from dask_oarnight.booking.reconcile import is_in_backlog
 from dask_oarnight.errors import DamagedRun
+from dask_oarnight.options.request import Request
 from dask_oarnight.planning.reservation import When
-from dask_oarnight.request import Request
 from dask_oarnight.runs.folder import RunFolder, newest_first
 from dask_oarnight.runs.history import History, Status
 from dask_oarnight.runs.journal import Event
+from dask_oarnight.tracking.refresh import is_in_backlog
 
 # What a job was granted, or is charged to, under these options cannot be checked afterwards.
 _MUST_BE_EQUAL = ("queue", "project", "resource_spec", "job_types", "job_extra_directives", "subnets")

@@ -1,10 +1,10 @@
 """Jobs that a run does not want: the twin of a submission that was repeated, or a continuation booked too soon."""
 
 from dask_oarnight.backends.base import Backend
-from dask_oarnight.booking import routes
-from dask_oarnight.booking.observer import is_job_of
+from dask_oarnight.booking import triggers
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import LIVE, History
+from dask_oarnight.tracking.observer import is_job_of
 
 
 def are_possible(history: History) -> bool:
@@ -27,7 +27,7 @@ def remove(folder: RunFolder, backend: Backend) -> None:
             if is_wanted or not is_job_of(attempt, job):
                 continue
             if attempt is not wanted:
-                routes.drop_hooks(backend, [attempt])
+                triggers.drop_hooks(backend, [attempt])
             if attempt.job_id == job.id and not attempt.outcome:
                 folder.journal("day").record("withdrawn", attempt.number, job_id=job.id)
             backend.cancel(job.id)

@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from dask_oarnight.config import Resolved
 from dask_oarnight.errors import BadInput
-from dask_oarnight.request import Request
+from dask_oarnight.options.config import Resolved
+from dask_oarnight.options.request import Request
 from dask_oarnight.runs import files
 from dask_oarnight.runs.program import Program
 

@@ -10,7 +10,7 @@ from distributed import Client, Future, KilledWorker
 
 from dask_oarnight.campaigns.execution import CommandFailed
 from dask_oarnight.night.context import Session
-from dask_oarnight.night.recorder import PLANNED
+from dask_oarnight.night.scheduler.recorder import PLANNED
 from dask_oarnight.runs import files
 
 

@@ -17,10 +17,10 @@ from distributed import get_worker
 
 from dask_oarnight.campaigns import guard
 from dask_oarnight.errors import OARNightError
-from dask_oarnight.night.children import how_it_ended
 from dask_oarnight.night.context import Session, session
-from dask_oarnight.night.roster import node_of
+from dask_oarnight.night.supervisor.children import how_it_ended
 from dask_oarnight.runs import files
+from dask_oarnight.runs.worker_names import node_of
 
 _THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 # When a whole job is killed, its processes go one by one. One that goes first has not failed.

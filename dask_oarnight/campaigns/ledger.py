@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from dask_oarnight import text
-from dask_oarnight.booking.reconcile import RunState
 from dask_oarnight.campaigns.unfolding import Command
 from dask_oarnight.errors import DamagedRun, Refused
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import LIVE, History, Status
 from dask_oarnight.runs.journal import Event, read_events
+from dask_oarnight.tracking.refresh import RunState
 
 STATES = ("pending", "running", "done", "failed")
 _PER_FOLDER = 1000

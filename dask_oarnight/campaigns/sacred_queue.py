@@ -11,12 +11,12 @@ from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 
-from dask_oarnight.booking.reconcile import look
 from dask_oarnight.campaigns.databases import Database, Document
 from dask_oarnight.errors import DamagedRun
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import LIVE
+from dask_oarnight.tracking.refresh import refresh_status
 
 WAITING = ("QUEUED", "INTERRUPTED")
 UNDER_WAY = ["INITIALIZING", "RUNNING"]
@@ -213,7 +213,8 @@ def _is_live(state_directory: Path, run: str, attempt: int) -> bool | None:
     with suppress(DamagedRun):
         if (
             run.isalnum()
-            and look(RunFolder(state_directory / "runs" / run)).history.attempt(attempt).status not in LIVE
+            and refresh_status(RunFolder(state_directory / "runs" / run)).history.attempt(attempt).status
+            not in LIVE
         ):
             return False
     return None

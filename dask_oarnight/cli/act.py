@@ -8,10 +8,10 @@ from typing import Any
 import click
 
 from dask_oarnight import text
-from dask_oarnight.booking import actions, backlog
+from dask_oarnight.booking import backlog
 from dask_oarnight.booking.receipt import receipt, what_starts_again
-from dask_oarnight.booking.reconcile import look, survey
 from dask_oarnight.cli.common import command, json_option, print_json, run_argument, runs_argument, say, warn
+from dask_oarnight.control import actions
 from dask_oarnight.errors import BadInput, OARNightError
 from dask_oarnight.planning.calendar import named_zone
 from dask_oarnight.planning.durations import parse_duration
@@ -19,6 +19,7 @@ from dask_oarnight.runs.bad_nodes import BadNodes
 from dask_oarnight.runs.folder import RunFolder, newest_first
 from dask_oarnight.runs.history import CUT_SHORT, LIVE, Status
 from dask_oarnight.sites import remote_runs
+from dask_oarnight.tracking.refresh import refresh_status, refresh_statuses
 
 
 @command()
@@ -45,7 +46,7 @@ def cancel(
             raise BadInput(
                 f"There is no experiment {experiment!r}. 'oarnight status --group-by experiment' lists them."
             )
-        live = [run.folder for run in survey(runs, []) if run.status in LIVE]
+        live = [run.folder for run in refresh_statuses(runs, []) if run.status in LIVE]
         chosen = [folder for folder in live if not actions.is_on_another_cluster(folder)]
         warn(
             f"Run {folder.id} is on another cluster, and is left alone."
@@ -55,9 +56,7 @@ def cancel(
 
     def cancel_one(folder: RunFolder) -> str:
         try:
-            return (
-                f"Run {folder.id} {'is' if actions.cancel(folder) else 'was already'} {look(folder).status}."
-            )
+            return f"Run {folder.id} {'is' if actions.cancel(folder) else 'was already'} {refresh_status(folder).status}."
         except OARNightError as error:
             problems.append(f"Run {folder.id}: {error}")
             return f"Run {folder.id} is not cancelled yet."
@@ -68,7 +67,7 @@ def cancel(
     with ThreadPoolExecutor(8) as pool:
         outcomes += pool.map(cancel_one, [folder for folder in chosen if folder not in queued])
     if as_json:
-        print_json([run.to_json() for run in survey(chosen, [])])
+        print_json([run.to_json() for run in refresh_statuses(chosen, [])])
     else:
         say("\n".join(outcomes) or "No run is live.")
     warn(problems)
@@ -101,7 +100,7 @@ def resume(
     if folder.record.get("campaign") == "sweep" and not failed and not folder.is_mirror:
         from dask_oarnight.campaigns.ledger import check_something_is_left
 
-        check_something_is_left(look(folder))
+        check_something_is_left(refresh_status(folder))
     elif failed and "campaign" not in folder.record:
         raise BadInput(f"Run {folder.id} is a script, not a sweep or a Sacred queue. Leave --failed out.")
     options: dict[str, Any] = {
@@ -144,7 +143,9 @@ def deploy(state: Path, restrict_to: str | None, as_json: bool) -> None:
             booked = f"Job {run.history.current.job_id} starts at {where}."
             say(f"Run {run.folder.id} is {run.status}. {run.history.reason or booked}")
         if not tried:
-            spent = [run.folder.id for run in survey(newest_first(state), []) if run.status in CUT_SHORT]
+            spent = [
+                run.folder.id for run in refresh_statuses(newest_first(state), []) if run.status in CUT_SHORT
+            ]
             hint = f" With no attempt left, for 'oarnight resume': {text.some_of(spent)}." if spent else ""
             say(f"Nothing waits to be booked.{hint}")
     warn(problems)

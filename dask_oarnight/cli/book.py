@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from dask_oarnight import config
-from dask_oarnight.booking.submit import Application, open_scout
+from dask_oarnight.booking.submission import LocalSubmission, open_finder
 from dask_oarnight.cli.common import command, json_option, print_json, request_options, say, warn
 from dask_oarnight.errors import NoRoom
+from dask_oarnight.options import config
 from dask_oarnight.runs.program import Program
 from dask_oarnight.sites import directory, dispatch
 
@@ -36,25 +36,25 @@ def submit(state: Path, as_json: bool, script: str, args: tuple[str, ...], **opt
     carry_out(dispatch.apply(resolved, Program.of_script(script, args)), as_json)
 
 
-def carry_out(application: Application | dispatch.Tender, as_json: bool) -> None:
-    request = application.request
+def carry_out(submission: LocalSubmission | dispatch.RemoteSubmission, as_json: bool) -> None:
+    request = submission.request
     if request.dry_run:
-        preview = application.preview()
+        preview = submission.preview()
         if as_json:
             print_json(preview.window | {"job_script": preview.job_script()})
         else:
             say(f"# Dry run: {preview.summary}\n{preview.job_script().rstrip()}")
         return
-    run = application.book()
-    click.echo(application.receipt(run), err=as_json)
+    run = submission.book()
+    click.echo(submission.receipt(run), err=as_json)
     code = 0
     if request.wait:
-        from dask_oarnight.booking.reconcile import look
-        from dask_oarnight.cli.follow import follow_to_end
+        from dask_oarnight.follow import follow_to_end
+        from dask_oarnight.tracking.refresh import refresh_status
 
         with redirect_stdout(sys.stderr if as_json else sys.stdout):
             code = follow_to_end(run.folder)
-        run = look(run.folder)
+        run = refresh_status(run.folder)
     if as_json:
         print_json(run.to_json())
     sys.exit(code)
@@ -80,12 +80,14 @@ def plan(state: Path, as_json: bool, at: str | None, **options: Any) -> None:
         if not found:
             raise dispatch.nowhere(skipped)
     else:
-        scout, notes = open_scout((resolved.at_site(sites[0]) if sites else resolved).request, required=False)
+        finder, notes = open_finder(
+            (resolved.at_site(sites[0]) if sites else resolved).request, required=False
+        )
         try:
-            found, skipped = [scout.outlook(now, at, notes)], []
+            found, skipped = [finder.outlook(now, at, notes)], []
         except NoRoom:
             if not as_json:
-                say("\n".join(scout.picture(scout.moment(now, at))))
+                say("\n".join(finder.picture(finder.moment(now, at))))
             raise
     warn([*found[0]["notes"], *skipped])
     if as_json:

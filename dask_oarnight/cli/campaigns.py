@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
-from dask_oarnight import backends, config, text
-from dask_oarnight.booking.submit import Application
+from dask_oarnight import backends, text
+from dask_oarnight.booking.submission import LocalSubmission
 from dask_oarnight.campaigns import databases, day, ledger, unfolding
 from dask_oarnight.campaigns.command_file import read_commands
 from dask_oarnight.campaigns.databases import Document
@@ -19,6 +19,7 @@ from dask_oarnight.campaigns.unfolding import Command, Template
 from dask_oarnight.cli.book import carry_out
 from dask_oarnight.cli.common import Function, command, json_option, print_json, request_options, say, warn
 from dask_oarnight.errors import BadInput, Refused
+from dask_oarnight.options import config
 from dask_oarnight.runs.creation import Campaign
 from dask_oarnight.sites import dispatch
 
@@ -35,15 +36,19 @@ def _packing_options(function: Function) -> Function:
 
 
 def _preview(
-    application: Application | dispatch.Tender, as_json: bool, key: str, items: Sequence[Any], lines: str
+    submission: LocalSubmission | dispatch.RemoteSubmission,
+    as_json: bool,
+    key: str,
+    items: Sequence[Any],
+    lines: str,
 ) -> None:
     """Only the list goes to stdout, so that it can be counted, or saved and edited."""
-    preview = application.preview()
+    preview = submission.preview()
     if as_json:
         print_json(preview.window | {"job_script": preview.job_script(), key: items})
     else:
         say(lines)
-        warn([f"Dry run: {preview.summary}.", *application.notes])
+        warn([f"Dry run: {preview.summary}.", *submission.notes])
 
 
 def _from_file(path: str, unfold: bool, notes: list[str]) -> list[Command]:

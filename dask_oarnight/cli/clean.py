@@ -7,13 +7,13 @@ from pathlib import Path
 import click
 
 from dask_oarnight import text
-from dask_oarnight.booking import removal
-from dask_oarnight.booking.reconcile import survey
 from dask_oarnight.cli.common import command, runs_argument, say, warn
+from dask_oarnight.control import removal
 from dask_oarnight.errors import Refused
 from dask_oarnight.planning.durations import parse_duration
 from dask_oarnight.runs.folder import RunFolder, newest_first
 from dask_oarnight.runs.history import LIVE
+from dask_oarnight.tracking.refresh import refresh_statuses
 
 
 @command()
@@ -38,7 +38,7 @@ def clean(state: Path, chosen: list[RunFolder], older_than: str, yes: bool, dry_
 
     age = 0 if chosen or older_than.rstrip("smhd") == "0" else parse_duration(older_than)
     problems: list[str] = []
-    runs = survey(chosen or newest_first(state, problems), problems)
+    runs = refresh_statuses(chosen or newest_first(state, problems), problems)
     warn(problems)
     if live := [run.folder.id for run in runs if run.status in LIVE and chosen]:
         raise Refused(f"Still live: {text.some_of(live)}. Cancel first, or wait.")

@@ -8,10 +8,11 @@ from typing import Any
 
 import click
 
-from dask_oarnight import config, text
+from dask_oarnight import text
 from dask_oarnight.cli import verbose_option
 from dask_oarnight.errors import OARNightError
-from dask_oarnight.request import OPTIONS
+from dask_oarnight.options import config
+from dask_oarnight.options.request import OPTIONS
 from dask_oarnight.runs import folder as folders
 from dask_oarnight.runs.folder import RunFolder
 

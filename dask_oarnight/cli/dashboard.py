@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
-from dask_oarnight.booking.run import live_cluster
 from dask_oarnight.cli.common import command, run_argument, say
 from dask_oarnight.errors import Refused
-from dask_oarnight.night.link import Link
-from dask_oarnight.night.plan import LOOPBACK
+from dask_oarnight.night.common.link import Link
+from dask_oarnight.night.common.plan import LOOPBACK
+from dask_oarnight.run import live_cluster
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.sites import remote_runs
 

@@ -15,15 +15,16 @@ from typing import Any
 import click
 import psutil
 
-from dask_oarnight import backends, config, text
-from dask_oarnight.booking import launch_checks, routes
-from dask_oarnight.booking.scout import Scout
-from dask_oarnight.booking.submit import open_scout
+from dask_oarnight import backends, text
+from dask_oarnight.booking import launch_checks, triggers
+from dask_oarnight.booking.submission import open_finder
+from dask_oarnight.booking.window_finder import WindowFinder
 from dask_oarnight.cli.common import command, json_option, print_json, request_options
 from dask_oarnight.cli.render import wrap
 from dask_oarnight.errors import BackendDown, OARNightError
+from dask_oarnight.options import config
+from dask_oarnight.options.request import OPTIONS, Request, parse_option
 from dask_oarnight.planning.calendar import named_zone
-from dask_oarnight.request import OPTIONS, Request, parse_option
 from dask_oarnight.runs import launcher
 
 _NETWORK_FILE_SYSTEMS = (
@@ -80,8 +81,8 @@ def _configuration(problems: list[str]) -> Iterator[Finding]:
         yield Finding("configuration", "ok", "every key is known")
 
 
-def _batch_system(scout: Scout) -> Iterator[Finding]:
-    backend = scout.backend
+def _batch_system(finder: WindowFinder) -> Iterator[Finding]:
+    backend = finder.backend
     version, jobs = backend.version(), backend.own_jobs()
     yield Finding(
         "batch system", "ok", f"{backend.title} {version} answers; you have {text.count(len(jobs), 'job')}"
@@ -93,34 +94,38 @@ def _batch_system(scout: Scout) -> Iterator[Finding]:
         yield Finding("batch answers", "ok", f"{text.count(len(listed), 'job')} listed, and all understood")
 
 
-def _cluster(scout: Scout) -> Iterator[Finding]:
+def _cluster(finder: WindowFinder) -> Iterator[Finding]:
     try:
-        yield Finding("cluster", "ok", f"runs booked here belong to {scout.backend.identity()}")
+        yield Finding("cluster", "ok", f"runs booked here belong to {finder.backend.identity()}")
     except BackendDown as error:
         fix = "If another cluster shares this home, give each a state_directory of its own."
         yield Finding("cluster", "warning", f"it cannot be told from another: {error}", fix)
 
 
-def _nodes(scout: Scout) -> Iterator[Finding]:
-    window = scout.find(scout.when(int(time.time())))
-    found = f"{text.count(window.nodes, 'node')} from {text.moment(window.start, scout.zone)}"
-    if scout.planning.blind and scout.planning.cluster_cores and not scout.backend.reserves:
-        yield Finding("nodes", "ok", f"{text.count(len(scout.planning.hosts), 'node')} would suit the job")
-    elif scout.planning.blind:
+def _nodes(finder: WindowFinder) -> Iterator[Finding]:
+    window = finder.find(finder.when(int(time.time())))
+    found = f"{text.count(window.nodes, 'node')} from {text.moment(window.start, finder.zone)}"
+    if finder.availability.blind and finder.availability.cluster_cores and not finder.backend.reserves:
+        yield Finding(
+            "nodes", "ok", f"{text.count(len(finder.availability.hosts), 'node')} would suit the job"
+        )
+    elif finder.availability.blind:
         yield Finding(
             "nodes",
             "warning",
-            f"the planning is unknown: {scout.planning.blind}",
+            f"the planning is unknown: {finder.availability.blind}",
             "None: the batch system decides.",
         )
     else:
         yield Finding("nodes", "ok", f"there is room for {found}")
 
 
-def _clock(scout: Scout) -> Iterator[Finding]:
+def _clock(finder: WindowFinder) -> Iterator[Finding]:
     now = time.time()
-    site, machine, user = (datetime.fromtimestamp(now, zone) for zone in (scout.zone, named_zone(None), None))
-    told = f"times are the site's, where it is {text.moment(now, scout.zone)}"
+    site, machine, user = (
+        datetime.fromtimestamp(now, zone) for zone in (finder.zone, named_zone(None), None)
+    )
+    told = f"times are the site's, where it is {text.moment(now, finder.zone)}"
     if site.utcoffset() != machine.utcoffset():
         yield Finding(
             "time zone",
@@ -134,8 +139,8 @@ def _clock(scout: Scout) -> Iterator[Finding]:
         yield Finding("time zone", "ok", told)
 
 
-def _policy(scout: Scout) -> Iterator[Finding]:
-    policy, calendar = scout.policy, scout.policy.calendar
+def _policy(finder: WindowFinder) -> Iterator[Finding]:
+    policy, calendar = finder.policy, finder.policy.calendar
     rules = "enforced" if policy.night_rule else "not enforced"
     yield Finding(
         "policy",
@@ -144,9 +149,9 @@ def _policy(scout: Scout) -> Iterator[Finding]:
     )
 
 
-def _sharing(check: str, path: Path, scout: Scout, fix: str) -> Finding:
+def _sharing(check: str, path: Path, finder: WindowFinder, fix: str) -> Finding:
     real = Path(os.path.realpath(path))
-    if not scout.backend.real_nodes:
+    if not finder.backend.real_nodes:
         return Finding(check, "ok", str(path))
     mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
     kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else "unknown"
@@ -160,11 +165,11 @@ def _sharing(check: str, path: Path, scout: Scout, fix: str) -> Finding:
     )
 
 
-def _state_directory(scout: Scout) -> Iterator[Finding]:
+def _state_directory(finder: WindowFinder) -> Iterator[Finding]:
     from dask.utils import format_bytes
 
-    state = scout.state_directory
-    yield _sharing("state directory", state, scout, "Set state_directory to a folder in the shared home.")
+    state = finder.state_directory
+    yield _sharing("state directory", state, finder, "Set state_directory to a folder in the shared home.")
     existing = next(folder for folder in (state, *state.parents) if folder.exists())
     fix = "Make room ('oarnight clean' may help), or set state_directory."
     try:
@@ -186,17 +191,17 @@ def _state_directory(scout: Scout) -> Iterator[Finding]:
     )
 
 
-def _interpreter(scout: Scout) -> Iterator[Finding]:
-    for note in launch_checks.check_python(scout.request, scout.backend.has_foreign_nodes()):
+def _interpreter(finder: WindowFinder) -> Iterator[Finding]:
+    for note in launch_checks.check_python(finder.request, finder.backend.has_foreign_nodes()):
         yield Finding("interpreter", "warning", note, "Run 'oarnight verify'.")
-    python = Path(shutil.which(launcher.python_command(scout.request)[0]) or sys.executable)
-    yield _sharing("interpreter", python.parent, scout, "Build the environment in the shared home.")
+    python = Path(shutil.which(launcher.python_command(finder.request)[0]) or sys.executable)
+    yield _sharing("interpreter", python.parent, finder, "Build the environment in the shared home.")
 
 
-def _routes(scout: Scout) -> Iterator[Finding]:
-    backend = scout.backend
-    run_launcher = scout.state_directory / "runs" / "id" / "launch"
-    has_hook = routes.hook_command(backend, run_launcher, create=False)
+def _routes(finder: WindowFinder) -> Iterator[Finding]:
+    backend = finder.backend
+    run_launcher = finder.state_directory / "runs" / "id" / "launch"
+    has_hook = triggers.hook_command(backend, run_launcher, create=False)
     cron = "Until then, run 'oarnight deploy' from cron."
     if has_hook:
         yield Finding("rebooking hook", "ok", "the batch system can wake the booker")
@@ -207,7 +212,7 @@ def _routes(scout: Scout) -> Iterator[Finding]:
         )
     if backend.real_nodes and not backend.nodes_submit:
         host = socket.getfqdn()
-        if problem := routes.ssh_problem(host):
+        if problem := triggers.ssh_problem(host):
             fix = f"Add a key with no passphrase to ~/.ssh/authorized_keys, then run 'ssh {host}' once."
             yield Finding(
                 "rebooking ssh",
@@ -219,7 +224,7 @@ def _routes(scout: Scout) -> Iterator[Finding]:
             yield Finding("rebooking ssh", "ok", f"'ssh {host}' needs no password")
 
 
-_CHECKS: list[tuple[str, Callable[[Scout], Iterator[Finding]], str]] = [
+_CHECKS: list[tuple[str, Callable[[WindowFinder], Iterator[Finding]], str]] = [
     ("batch system", _batch_system, "Check its commands by hand, and tell the site if they fail."),
     ("cluster", _cluster, "Check the batch system's commands by hand."),
     ("time zone", _clock, "Mend the policy's timezone."),
@@ -243,18 +248,18 @@ def _examine(options: dict[str, Any]) -> Iterator[Finding]:
         request = Request(**{name: given[name] for name in OPTIONS if name in given})
     yield from _configuration(problems)
     try:
-        scout = Scout(request, backends.detect(request.backend))
+        finder = WindowFinder(request, backends.detect(request.backend))
     except OARNightError as error:
         yield Finding("batch system", "problem", str(error), "Log in to the frontend, or pass --backend.")
         return
     try:
-        scout, notes = open_scout(request, required=True)
+        finder, notes = open_finder(request, required=True)
         yield from (Finding("request", "ok", note) for note in notes)
     except OARNightError as error:
         yield Finding("request", "problem", str(error), "Mend that option.")
     for check, examine, fix in _CHECKS:
         try:
-            yield from examine(scout)
+            yield from examine(finder)
         except (OARNightError, OSError) as error:
             yield Finding(check, "problem", str(error), fix)
 

@@ -5,17 +5,16 @@ from pathlib import Path
 
 import click
 
-from dask_oarnight import text
-from dask_oarnight.booking import mirror
-from dask_oarnight.booking.reconcile import RunState, look
-from dask_oarnight.booking.run import Run
-from dask_oarnight.cli import follow
+from dask_oarnight import follow, text
 from dask_oarnight.cli.common import command, json_option, print_json, run_argument, say, warn
 from dask_oarnight.errors import BadInput
-from dask_oarnight.night.roster import node_of
 from dask_oarnight.planning.durations import parse_duration
+from dask_oarnight.run import Run
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.worker_names import node_of
+from dask_oarnight.sites import mirror
+from dask_oarnight.tracking.refresh import RunState, refresh_status
 
 
 @command()
@@ -41,7 +40,7 @@ def logs(
       oarnight logs -f last
       oarnight logs --attempt 2 --node gros-14 experiment
     """
-    run = look(folder)
+    run = refresh_status(folder)
     if attempt and attempt > run.history.current.number:
         raise BadInput(f"Run {folder.id} has only {text.count(run.history.current.number, 'attempt')}.")
     hosts = dict.fromkeys(host for job in run.history.jobs for host in job.hosts)
@@ -124,7 +123,7 @@ def report(state: Path, folder: RunFolder, output: Path | None, as_json: bool) -
     else:
         from dask_oarnight.report.page import render
 
-        page = render(look(folder, problems))
+        page = render(refresh_status(folder, problems))
     target = output or folder.report
     if target.exists() and not target.is_file():
         target.write_text(page)

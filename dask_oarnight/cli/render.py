@@ -10,9 +10,9 @@ from typing import Any
 import click
 
 from dask_oarnight import text
-from dask_oarnight.booking.reconcile import RunState
 from dask_oarnight.errors import BackendDown
 from dask_oarnight.runs.history import LIVE, Attempt, Status
+from dask_oarnight.tracking.refresh import RunState
 
 _COLOURS = {
     Status.QUEUED: "yellow",
@@ -138,7 +138,7 @@ def sweep_commands(state: RunState, form: str = "json") -> dict[str, Any]:
     if folder.record.get("campaign") != "sweep":
         return {}
     if folder.is_mirror:
-        from dask_oarnight.booking.mirror import frontend_of
+        from dask_oarnight.sites.mirror import frontend_of
 
         with suppress(BackendDown):
             return dict(frontend_of(folder).ask("commands", run_id=folder.id))

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import click
 
-from dask_oarnight import config, text
+from dask_oarnight import text
 from dask_oarnight.cli.common import command, run_argument, say
+from dask_oarnight.options import config
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.sites import directory, remote_runs
 from dask_oarnight.sites.setup import set_up

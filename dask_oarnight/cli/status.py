@@ -14,11 +14,11 @@ from typing import Any
 import click
 
 from dask_oarnight import text
-from dask_oarnight.booking.reconcile import RunState, survey
 from dask_oarnight.cli import render
 from dask_oarnight.cli.common import Function, command, json_option, print_json, runs_argument, warn
 from dask_oarnight.runs.folder import RunFolder, newest_first
 from dask_oarnight.runs.history import LIVE, Status
+from dask_oarnight.tracking.refresh import RunState, refresh_statuses
 
 _GROUPS: dict[str, Callable[[RunState], str]] = {
     "experiment": lambda state: state.folder.record["experiment"],
@@ -76,7 +76,7 @@ class _View:
             ]
         return [
             state
-            for state in survey(folders, problems)
+            for state in refresh_statuses(folders, problems)
             if not self.statuses or state.status in self.statuses
             if not self.cluster
             or any(fnmatchcase(name, self.cluster) for name in _clusters(state).split(","))
@@ -147,7 +147,7 @@ def watch(**options: Any) -> None:
       oarnight watch
       oarnight watch --experiment 'grid*'
     """
-    from dask_oarnight.cli.follow import LiveDisplay
+    from dask_oarnight.follow import LiveDisplay
 
     view = _View(**options)
     shown, asked, began = None, -float("inf"), time.monotonic()

@@ -11,22 +11,23 @@ from typing import Any
 
 import click
 
-from dask_oarnight import config, text
+from dask_oarnight import text
 from dask_oarnight.backends.base import Phase
-from dask_oarnight.booking import actions, removal
-from dask_oarnight.booking.observer import is_job_of
-from dask_oarnight.booking.reconcile import RunState, backend_of, survey
-from dask_oarnight.booking.submit import Application, open_scout
+from dask_oarnight.booking.submission import LocalSubmission, open_finder
 from dask_oarnight.cli.common import command, json_option, print_json, request_options, warn
 from dask_oarnight.cli.render import wrap
+from dask_oarnight.control import actions, removal
 from dask_oarnight.errors import OARNightError, Refused
-from dask_oarnight.night.roster import node_of
+from dask_oarnight.options import config
 from dask_oarnight.planning.durations import parse_duration
 from dask_oarnight.planning.policy import GRID5000
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import LIVE, Status
 from dask_oarnight.runs.program import Program
+from dask_oarnight.runs.worker_names import node_of
+from dask_oarnight.tracking.observer import is_job_of
+from dask_oarnight.tracking.refresh import RunState, backend_of, refresh_statuses
 
 _MANY_TASKS = 20
 
@@ -97,13 +98,13 @@ def shortfalls(case: Case, run: RunState) -> Iterator[str]:
 
 def _has_gpus(resolved: config.Resolved) -> bool:
     try:
-        scout, _ = open_scout(resolved.request, required=True)
-        if not scout.backend.real_nodes:
+        finder, _ = open_finder(resolved.request, required=True)
+        if not finder.backend.real_nodes:
             return bool(shutil.which("nvidia-smi"))
-        scout.find(scout.when(int(time.time())))
+        finder.find(finder.when(int(time.time())))
     except Refused:
         return False
-    return bool(scout.planning.cluster_cores)
+    return bool(finder.availability.cluster_cores)
 
 
 def _book(case: Case, state: Path, options: dict[str, Any]) -> RunFolder | None:
@@ -113,15 +114,15 @@ def _book(case: Case, state: Path, options: dict[str, Any]) -> RunFolder | None:
     if resolved.request.gpus and not _has_gpus(resolved):
         return None
     if resolved.request.booking == "auto":
-        scout, _ = open_scout(resolved.request, required=True)
-        if scout.request.queue in GRID5000.batch_queues and scout.backend.platform():
+        finder, _ = open_finder(resolved.request, required=True)
+        if finder.request.queue in GRID5000.batch_queues and finder.backend.platform():
             resolved = replace(resolved, request=replace(resolved.request, booking="batch"))
     # A copy in a folder of its own, so that nothing else is frozen with it.
     script = state / "verify" / "probe.py"
     script.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    files.publish(script, Path(__file__).with_name("probe.py").read_text())
+    files.publish(script, Path(__file__).parents[1].joinpath("control/probe.py").read_text())
     return (
-        Application(resolved, Program.of_script(script, [case.tasks, case.interrupted, case.watched]))
+        LocalSubmission(resolved, Program.of_script(script, [case.tasks, case.interrupted, case.watched]))
         .book()
         .folder
     )
@@ -201,7 +202,7 @@ def _outcomes(state: Path, options: dict[str, Any], patience: int) -> Iterator[t
                 if not pending:
                     return
         while pending:
-            for run in survey([folder for _, folder in pending.values()], []):
+            for run in refresh_statuses([folder for _, folder in pending.values()], []):
                 case, folder = pending[run.folder.id]
                 if (
                     case.watched

@@ -27,22 +27,22 @@ def main(role: str, run: str, *arguments: str) -> None:
     attempt = int(arguments[0])
     _allow_many_connections()
     if role == "supervise":
-        from dask_oarnight.night.supervisor import supervise
+        from dask_oarnight.night.supervisor.main import supervise
 
         supervise(folder, attempt)
     elif role == "agent":
-        from dask_oarnight.night.agent import serve_node
+        from dask_oarnight.night.agent.main import serve_node
 
         serve_node(folder, attempt, arguments[1])
     elif role == "scheduler":
-        from dask_oarnight.night.process import lasting_imports
+        from dask_oarnight.night.common.process import lasting_imports
 
         with lasting_imports():
-            from dask_oarnight.night.scheduler import serve_scheduler
+            from dask_oarnight.night.scheduler.main import serve_scheduler
 
         serve_scheduler(folder, attempt)
     elif role == "script":
-        from dask_oarnight.night.script import run_script
+        from dask_oarnight.night.script.main import run_script
 
         run_script(folder, attempt)
     elif role == "notify":

@@ -11,7 +11,7 @@ from inspect import iscoroutinefunction, isgeneratorfunction
 from typing import Any, TypeVar, cast
 
 from dask_oarnight.errors import BadInput
-from dask_oarnight.night import process, staging
+from dask_oarnight.night.common import process, staging
 from dask_oarnight.night.context import Session, session
 from dask_oarnight.results import code, generators
 from dask_oarnight.results.past import Past
@@ -19,8 +19,8 @@ from dask_oarnight.results.places import Places
 from dask_oarnight.results.saver import Saver
 from dask_oarnight.results.watching import Unwatched
 from dask_oarnight.runs import files
-from dask_oarnight.runs.aftermath import CHECKPOINTED_MARK
 from dask_oarnight.runs.calls import CallLog
+from dask_oarnight.runs.progress_check import CHECKPOINTED_MARK
 from dask_oarnight.runs.snapshot import Snapshot
 
 Function = TypeVar("Function", bound=Callable[..., Any])

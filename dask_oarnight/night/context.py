@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dask_oarnight.errors import OARNightError
-from dask_oarnight.night import process
-from dask_oarnight.night.link import BlockingLink, Message
-from dask_oarnight.night.plan import Plan
+from dask_oarnight.night.common import process
+from dask_oarnight.night.common.link import BlockingLink, Message
+from dask_oarnight.night.common.plan import Plan
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from dask_oarnight.planning.calendar import MORNING_MARGIN, ONE_DAY, Calendar
-from dask_oarnight.planning.slots import Demand, Planning, Search
+from dask_oarnight.planning.slots import Availability, Demand, Search
 
 _NIGHTS_SHOWN, _BAR = 7, 28
 
 
-def free_nodes(planning: Planning, calendar: Calendar, now: int) -> Iterator[str]:
-    clusters = sorted({host.cluster for host in planning.hosts})
-    search = Search(planning, [Demand(cluster, 0, None) for cluster in clusters])
+def free_nodes(availability: Availability, calendar: Calendar, now: int) -> Iterator[str]:
+    clusters = sorted({host.cluster for host in availability.hosts})
+    search = Search(availability, [Demand(cluster, 0, None) for cluster in clusters])
     rows: list[list[str]] = [[] for _ in clusters]
     for offset in range(_NIGHTS_SHOWN):
         day = calendar.tonight(now) + offset * ONE_DAY

@@ -10,7 +10,7 @@ from dask_oarnight.planning.calendar import Period
 from dask_oarnight.planning.durations import MINUTE
 from dask_oarnight.planning.policy import DAYTIME_ALLOWANCE, Policy
 from dask_oarnight.planning.reservation import Span, When, spans
-from dask_oarnight.planning.slots import Demand, Planning, Search, Slot
+from dask_oarnight.planning.slots import Availability, Demand, Search, Slot
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,9 @@ class Wish:
 class Planner:
     """Plans for a job submitted at ``now``."""
 
-    def __init__(self, wish: Wish, planning: Planning, policy: Policy, now: int) -> None:
-        self._wish, self._planning, self._policy, self._now = wish, planning, policy, now
-        self._search = Search(planning, wish.demands)
+    def __init__(self, wish: Wish, availability: Availability, policy: Policy, now: int) -> None:
+        self._wish, self._availability, self._policy, self._now = wish, availability, policy, now
+        self._search = Search(availability, wish.demands)
 
     def choose(self, not_before: int = 0) -> tuple[Slot, Span]:
         self._check_capacity()
@@ -41,7 +41,7 @@ class Planner:
 
     def _check_capacity(self) -> None:
         for demand, capacity in zip(self._wish.demands, self._search.capacity(), strict=True):
-            clusters = sorted(name for name in self._planning.cluster_cores if name)
+            clusters = sorted(name for name in self._availability.cluster_cores if name)
             if demand.cluster and clusters and demand.cluster not in clusters:
                 hint = text.suggestion(demand.cluster, clusters) or f" It has {text.some_of(clusters, 20)}."
                 raise Refused(f"This site has no cluster {demand.cluster!r}.{hint}")
@@ -72,19 +72,19 @@ class Planner:
         return None, None if lawful else rule
 
     def _broken_rule(self, slot: Slot) -> str | None:
-        window, planning, policy = Period(slot.start, slot.end), self._planning, self._policy
+        window, availability, policy = Period(slot.start, slot.end), self._availability, self._policy
         if rule := policy.broken_rule(window, self._now):
             return rule
         cores: Counter[str] = Counter()
         for hosts in slot.hosts:
             for host in hosts:
-                cores[host.cluster] += round(host.cores_per_part * planning.parts_per_node)
+                cores[host.cluster] += round(host.cores_per_part * availability.parts_per_node)
         for daytime, seconds in policy.charged_seconds(window, self._now).items():
-            for cluster in sorted(cores.keys() & planning.cluster_cores.keys()):
-                left = DAYTIME_ALLOWANCE * planning.cluster_cores[cluster] - sum(
+            for cluster in sorted(cores.keys() & availability.cluster_cores.keys()):
+                left = DAYTIME_ALLOWANCE * availability.cluster_cores[cluster] - sum(
                     job.cores_by_cluster.get(cluster, 0)
                     * policy.charged_seconds(Period(job.start, job.end), job.submitted).get(daytime, 0)
-                    for job in planning.own_jobs
+                    for job in availability.own_jobs
                 )
                 if cores[cluster] * seconds > left:
                     return (
@@ -112,7 +112,7 @@ class Planner:
         if len(self._wish.demands) > 1:
             return None
         wish = replace(self._wish, demands=[replace(self._wish.demands[0], least=1)])
-        planner = Planner(wish, self._planning, self._policy, self._now)
+        planner = Planner(wish, self._availability, self._policy, self._now)
         found, _ = planner._first_legal(wish.when, wish.walltime)
         return f"nodes={found[0].nodes}" if found else None
 

@@ -34,7 +34,7 @@ class OwnJob:
 
 
 @dataclass(frozen=True)
-class Planning:
+class Availability:
     """The usable hosts that match a request, and what is booked on them."""
 
     hosts: Sequence[Host]
@@ -96,14 +96,14 @@ def _covered(ranges: Iterable[Range], times: int) -> list[Range]:
 class _FreeTime:
     """The gaps on one host."""
 
-    def __init__(self, host: Host, planning: Planning) -> None:
+    def __init__(self, host: Host, availability: Availability) -> None:
         self.host = host
-        self._needed = planning.parts_per_node
-        self._parts = [self._gaps(bookings, planning) for bookings in host.parts]
+        self._needed = availability.parts_per_node
+        self._parts = [self._gaps(bookings, availability) for bookings in host.parts]
 
     @staticmethod
-    def _gaps(bookings: Sequence[Range], planning: Planning) -> tuple[list[int], list[int]]:
-        before, after, shortest = planning.gap_before, planning.gap_after, planning.shortest_gap
+    def _gaps(bookings: Sequence[Range], availability: Availability) -> tuple[list[int], list[int]]:
+        before, after, shortest = availability.gap_before, availability.gap_after, availability.shortest_gap
         opens, closes, free_from = [], [], 0
         for start, end in sorted(bookings):
             if start - free_from > shortest:
@@ -127,13 +127,13 @@ class _FreeTime:
 
 
 class Search:
-    def __init__(self, planning: Planning, demands: Sequence[Demand]) -> None:
+    def __init__(self, availability: Availability, demands: Sequence[Demand]) -> None:
         self._demands = demands
         self._pools = [
             [
-                _FreeTime(host, planning)
-                for host in planning.hosts
-                if demand.cluster in (None, host.cluster) and len(host.parts) >= planning.parts_per_node
+                _FreeTime(host, availability)
+                for host in availability.hosts
+                if demand.cluster in (None, host.cluster) and len(host.parts) >= availability.parts_per_node
             ]
             for demand in demands
         ]

@@ -6,11 +6,11 @@ The page is published without its charts first, in case the job ends before they
 import gc
 import sys
 
-from dask_oarnight.booking.reconcile import RunState
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import History
 from dask_oarnight.runs.journal import read_events
+from dask_oarnight.tracking.refresh import RunState
 
 
 def main(path: str) -> None:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from dask_oarnight import text
-from dask_oarnight.booking.reconcile import RunState
 from dask_oarnight.runs import files
 from dask_oarnight.runs.history import CUT_SHORT, Attempt, Status
+from dask_oarnight.tracking.refresh import RunState
 
 COLOURS = {
     Status.QUEUED: "#8a6d00",

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 
-from dask_oarnight.request import Request
+from dask_oarnight.options.request import Request
 from dask_oarnight.results import stamps
 from dask_oarnight.results.modules import TOOLS
 from dask_oarnight.results.past import Past

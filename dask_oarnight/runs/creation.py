@@ -10,7 +10,7 @@ from typing import Any
 
 from dask_oarnight import __version__
 from dask_oarnight.errors import OARNightError
-from dask_oarnight.request import Request
+from dask_oarnight.options.request import Request
 from dask_oarnight.runs import files, launcher, snapshot, tls
 from dask_oarnight.runs.folder import FORMAT, RunFolder
 from dask_oarnight.runs.program import Program

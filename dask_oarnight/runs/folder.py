@@ -17,7 +17,7 @@ from dask_oarnight.runs.history import History
 from dask_oarnight.runs.journal import Journal, read_events
 
 if TYPE_CHECKING:
-    from dask_oarnight.request import Request
+    from dask_oarnight.options.request import Request
 
 FORMAT = 1
 # Holds the folder's path in every process of a running attempt.
@@ -68,7 +68,7 @@ class RunFolder:
 
     @cached_property
     def request(self) -> "Request":
-        from dask_oarnight.request import Request
+        from dask_oarnight.options.request import Request
 
         try:
             return Request.from_json(files.read_json(self.path / "request.json"))

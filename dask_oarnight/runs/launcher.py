@@ -11,7 +11,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from dask_oarnight.request import Request
+from dask_oarnight.options.request import Request
 from dask_oarnight.runs import files
 
 _TIED_TO_LOGIN_OR_HOST = re.compile(

@@ -1,8 +1,9 @@
 """The configured sites."""
 
-from dask_oarnight import config, text
-from dask_oarnight.booking.ssh import DEFAULT_PYTHON, Frontend
+from dask_oarnight import text
 from dask_oarnight.errors import BadInput
+from dask_oarnight.options import config
+from dask_oarnight.sites.ssh import DEFAULT_PYTHON, Frontend
 
 
 def frontend(site: str) -> Frontend | None:

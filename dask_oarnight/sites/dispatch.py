@@ -11,19 +11,20 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from dask_oarnight import backends, config, text
-from dask_oarnight.booking import mirror, preflight
-from dask_oarnight.booking.reconcile import RunState
-from dask_oarnight.booking.ssh import Frontend
-from dask_oarnight.booking.submit import Application, Preview, open_scout, refuse_inside_a_run
+from dask_oarnight import backends, text
+from dask_oarnight.booking import preflight
+from dask_oarnight.booking.submission import LocalSubmission, Preview, open_finder, refuse_inside_a_run
 from dask_oarnight.errors import BackendDown, BadInput, Elsewhere, OARNightError, Refused
-from dask_oarnight.request import Request
+from dask_oarnight.options import config
+from dask_oarnight.options.request import Request
 from dask_oarnight.runs import creation, files
 from dask_oarnight.runs.creation import Campaign
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.program import Program
 from dask_oarnight.runs.snapshot import signature
-from dask_oarnight.sites import directory, shipment
+from dask_oarnight.sites import directory, mirror, shipment
+from dask_oarnight.sites.ssh import Frontend
+from dask_oarnight.tracking.refresh import RunState
 
 Outlook = dict[str, Any]
 
@@ -74,8 +75,8 @@ def outlooks(
         try:
             if frontend := directory.frontend(site):
                 return dict(frontend.ask("plan", request=requests[site].to_json(), asked=asked, at=at))
-            scout, notes = open_scout(requests[site], required=True)
-            return scout.outlook(asked, at, notes)
+            finder, notes = open_finder(requests[site], required=True)
+            return finder.outlook(asked, at, notes)
         except OARNightError as error:
             return error
 
@@ -100,20 +101,22 @@ def nowhere(skipped: Iterable[str]) -> Refused:
 
 def apply(
     resolved: config.Resolved, program: Program, is_running: bool = False, campaign: Campaign | None = None
-) -> "Application | Tender":
+) -> "LocalSubmission | RemoteSubmission":
     """What books the request, here or elsewhere."""
     sites = candidates(resolved.request)
     if len(sites) > 1 or any(map(directory.frontend, sites)):
-        return Tender(resolved, program, is_running, campaign, sites)
+        return RemoteSubmission(resolved, program, is_running, campaign, sites)
     try:
-        return Application(resolved.at_site(sites[0]) if sites else resolved, program, is_running, campaign)
+        return LocalSubmission(
+            resolved.at_site(sites[0]) if sites else resolved, program, is_running, campaign
+        )
     except Elsewhere as error:
         if sites or not directory.frontend(error.site):
             raise
-        return Tender(resolved, program, is_running, campaign, [error.site])
+        return RemoteSubmission(resolved, program, is_running, campaign, [error.site])
 
 
-class Tender:
+class RemoteSubmission:
     """A request that is put to one or more sites."""
 
     def __init__(
@@ -144,10 +147,10 @@ class Tender:
         self.notes += skipped
         return [outlook["site"] for outlook in found]
 
-    def _here(self, site: str) -> Application:
+    def _here(self, site: str) -> LocalSubmission:
         # A real booking needs an id of its own: this one names the draft for the other sites.
         run_id = self.run_id if self.request.dry_run else None
-        return Application(self._resolved[site], self._program, self._is_running, self._campaign, run_id)
+        return LocalSubmission(self._resolved[site], self._program, self._is_running, self._campaign, run_id)
 
     def _order(self, draft: Path) -> dict[str, Any]:
         """Pack the code and the declared data, and describe the rest."""
@@ -226,9 +229,9 @@ class Tender:
 
     def _book_at(self, site: str, draft: Path, may_queue: bool) -> RunState:
         if not (frontend := directory.frontend(site)):
-            application = self._here(site)
-            state = application.book(may_queue)
-            self._receipt = application.receipt(state)
+            submission = self._here(site)
+            state = submission.book(may_queue)
+            self._receipt = submission.receipt(state)
             return state
         answer = offer(frontend, draft, self.run_id, may_queue)
         self._receipt = answer["receipt"]

@@ -11,16 +11,15 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from dask_oarnight.booking import mirror
-from dask_oarnight.booking.reconcile import RunState, look, survey
 from dask_oarnight.errors import OARNightError, Refused
-from dask_oarnight.request import Request
+from dask_oarnight.options.request import Request
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder, newest_first
 from dask_oarnight.runs.history import Status
 from dask_oarnight.runs.program import Program
 from dask_oarnight.runs.snapshot import signature
-from dask_oarnight.sites import directory, dispatch, shipment
+from dask_oarnight.sites import directory, dispatch, mirror, shipment
+from dask_oarnight.tracking.refresh import RunState, refresh_status, refresh_statuses
 
 
 def _program(folder: RunFolder) -> Program:
@@ -42,7 +41,7 @@ def deploy(state_directory: Path, problems: list[str], restrict_to: str | None) 
     mirrors = [folder for folder in reversed(newest_first(state_directory)) if folder.is_mirror]
     waiting = [
         state.folder
-        for state in survey(mirrors, problems)
+        for state in refresh_statuses(mirrors, problems)
         if state.status is Status.QUEUED
         and restrict_to in (None, "INTERRUPTED" if state.history.previous else "QUEUED")
     ]
@@ -51,7 +50,7 @@ def deploy(state_directory: Path, problems: list[str], restrict_to: str | None) 
             problems += frontend.ask("deploy", restrict_to=restrict_to)
         except OARNightError as error:
             problems.append(str(error))
-    for state in survey(waiting, []):
+    for state in refresh_statuses(waiting, []):
         if state.status is Status.QUEUED and not state.history.jobs:
             try:
                 _move(state.folder)
@@ -138,7 +137,7 @@ def _free_name(target: str, draft: str, ours: dict[str, Any], run_id: str) -> st
 
 def tunnel(folder: RunFolder, port: int, print_only: bool) -> Iterator[str]:
     """Forward a local port to the site's own tunnel. Yields what to print."""
-    if (status := look(folder).status) is not Status.RUNNING:
+    if (status := refresh_status(folder).status) is not Status.RUNNING:
         raise Refused(f"Run {folder.id} is {status}: it has a dashboard only while it is RUNNING.")
     frontend = mirror.frontend_of(folder)
     with socket.create_server(("127.0.0.1", port)) as probe:

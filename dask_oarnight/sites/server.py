@@ -10,20 +10,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dask_oarnight import config, errors
-from dask_oarnight.booking import actions, backlog, mirror, removal
+from dask_oarnight import errors
+from dask_oarnight.booking import backlog
 from dask_oarnight.booking.receipt import receipt
-from dask_oarnight.booking.reconcile import RunState, is_in_backlog, look, survey
-from dask_oarnight.booking.ssh import ANSWER_MARK, PROTOCOL
-from dask_oarnight.booking.submit import Application, open_scout
+from dask_oarnight.booking.submission import LocalSubmission, open_finder
+from dask_oarnight.control import actions, removal
 from dask_oarnight.errors import OARNightError, Refused
-from dask_oarnight.request import Request
+from dask_oarnight.options import config
+from dask_oarnight.options.request import Request
 from dask_oarnight.runs import files
 from dask_oarnight.runs.creation import Campaign
 from dask_oarnight.runs.folder import RunFolder, find
 from dask_oarnight.runs.program import Program
 from dask_oarnight.runs.snapshot import Snapshot, signature
-from dask_oarnight.sites import shipment
+from dask_oarnight.sites import mirror, shipment
+from dask_oarnight.sites.ssh import ANSWER_MARK, PROTOCOL
+from dask_oarnight.tracking.refresh import RunState, is_in_backlog, refresh_status, refresh_statuses
 
 
 class Site:
@@ -42,8 +44,8 @@ class Site:
         return self._state / "work" / run_id
 
     def plan(self, request: dict[str, Any], asked: int, at: str | None = None) -> dict[str, Any]:
-        scout, notes = open_scout(self._request(request), required=True)
-        return scout.outlook(asked, at, notes)
+        finder, notes = open_finder(self._request(request), required=True)
+        return finder.outlook(asked, at, notes)
 
     def book(
         self, run_id: str, order: dict[str, Any], request: dict[str, Any], may_queue: bool
@@ -52,16 +54,16 @@ class Site:
         if (self._state / "runs" / run_id).exists():
             raise Refused(f"Run {run_id} is already there. Do two of the sites share a home?")
         try:
-            application = self._application(run_id, order, request)
-            if application.request.dry_run:
+            submission = self._submission(run_id, order, request)
+            if submission.request.dry_run:
                 shutil.rmtree(workspace)
-                return {"preview": vars(application.preview())}
-            state = application.book(may_queue)
+                return {"preview": vars(submission.preview())}
+            state = submission.book(may_queue)
         except BaseException:
             if not (self._state / "runs" / run_id).exists():
                 shutil.rmtree(workspace, ignore_errors=True)
             raise
-        return self._booked(state, application.notes)
+        return self._booked(state, submission.notes)
 
     def _unpack(self, run_id: str) -> set[str]:
         workspace = self._workspace(run_id)
@@ -75,7 +77,7 @@ class Site:
         )
         return set(paths)
 
-    def _application(self, run_id: str, order: dict[str, Any], stored: dict[str, Any]) -> Application:
+    def _submission(self, run_id: str, order: dict[str, Any], stored: dict[str, Any]) -> LocalSubmission:
         self._unpack(run_id)
         root, sent = str(self._workspace(run_id) / "root"), Program.from_json(order["program"])
         os.makedirs(root + sent.directory, exist_ok=True)
@@ -100,9 +102,9 @@ class Site:
         )
         resolved = config.Resolved(request, frozenset(order["given"]), tuple(order["inherited"]))
         campaign = Campaign(**order["campaign"]) if order["campaign"] else None
-        application = Application(resolved, program, order["is_running"], campaign, run_id, order["asked"])
-        application.dask_settings = order["dask"]
-        return application
+        submission = LocalSubmission(resolved, program, order["is_running"], campaign, run_id, order["asked"])
+        submission.dask_settings = order["dask"]
+        return submission
 
     @staticmethod
     def _booked(state: RunState, notes: list[str]) -> dict[str, Any]:
@@ -118,7 +120,7 @@ class Site:
     def look(self, runs: dict[str, dict[str, int] | None], pattern: str) -> dict[str, Any]:
         problems: list[str] = []
         present = [find(self._state, run_id) for run_id in runs if (self._state / "runs" / run_id).is_dir()]
-        states = survey(present, problems)
+        states = refresh_statuses(present, problems)
         if len(states) < len(present):
             raise errors.DamagedRun(" ".join(problems))
         print(*problems, sep="\n", file=sys.stderr)
@@ -130,7 +132,7 @@ class Site:
     def resume(self, run_id: str, **options: Any) -> dict[str, Any]:
         folder = find(self._state, run_id)
         if options["update_code"]:
-            actions.check_resumable(look(folder), update_code=True)
+            actions.check_resumable(refresh_status(folder), update_code=True)
             self._unpack(run_id)
         return self._booked(*actions.resume(folder, **options))
 
@@ -145,7 +147,7 @@ class Site:
         if even_if_booked:
             actions.cancel(folder)
         with folder.claim():
-            history = look(folder).history
+            history = refresh_status(folder).history
             if not even_if_booked and (history.jobs or not is_in_backlog(history)):
                 return False
             folder.path.rename(doomed := folder.path.with_name(f".{run_id}.withdrawn"))
@@ -165,7 +167,7 @@ class Site:
     def report(self, run_id: str) -> str:
         from dask_oarnight.report.page import render
 
-        return render(look(find(self._state, run_id)))
+        return render(refresh_status(find(self._state, run_id)))
 
     def commands(self, run_id: str) -> dict[str, Any]:
         from dask_oarnight.campaigns.ledger import Ledger

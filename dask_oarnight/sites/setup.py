@@ -14,9 +14,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from dask_oarnight import __version__
-from dask_oarnight.booking.ssh import SETUP_DIRECTORY, Frontend
 from dask_oarnight.errors import BackendDown, BadInput, Refused
 from dask_oarnight.runs.selection import select
+from dask_oarnight.sites.ssh import SETUP_DIRECTORY, Frontend
 
 _WHEEL = f"dask_oarnight-{__version__}-py3-none-any.whl"
 _OURS = re.compile(r"\s*(-e\s+)?(dask[-_]oarnight\b|\S*[/=]dask[-_]oarnight\b)", re.IGNORECASE)

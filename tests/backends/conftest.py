@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from dask_oarnight import config
 from dask_oarnight.backends.base import Submission, Window
+from dask_oarnight.options import config
 
 
 class Commands:

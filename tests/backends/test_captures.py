@@ -6,8 +6,8 @@ import pytest
 from support.simulation import ANSWERS, captures
 
 from dask_oarnight import backends
+from dask_oarnight.options.request import Request
 from dask_oarnight.planning.calendar import Period
-from dask_oarnight.request import Request
 
 VERSIONS = sorted(path.stem for path in ANSWERS.glob("*.json"))
 ENDINGS = {
@@ -65,8 +65,8 @@ def test_the_version_the_identity_and_the_users_jobs(version, replaying):
 
 
 def test_the_planning(version, replaying):
-    planning = replaying("planning").planning(Request(), Period(0, 1), ())
+    availability = replaying("planning").availability(Request(), Period(0, 1), ())
     if version.startswith("slurm"):
-        assert [host.name for host in planning.hosts] == ["node1", "node2", "node3"]
+        assert [host.name for host in availability.hosts] == ["node1", "node2", "node3"]
     else:
-        assert (planning.blind, len(planning.hosts), len(planning.own_jobs)) == (None, 2, 2)
+        assert (availability.blind, len(availability.hosts), len(availability.own_jobs)) == (None, 2, 2)

@@ -6,7 +6,7 @@ import pytest
 from support.pbs_stand_in import CAPTURES, captured
 
 from dask_oarnight.backends.base import Node, NotSent, OverLimit
-from dask_oarnight.backends.pbs import PbsBackend, answers
+from dask_oarnight.backends.pbs import PbsBackend, parsing
 from dask_oarnight.backends.queueing import Machine
 from dask_oarnight.errors import BackendDown, BadInput, Refused
 
@@ -63,7 +63,7 @@ def test_a_bad_node_is_left_out_by_naming_the_others(openpbs, submission):
 def test_the_vnodes_of_a_host_add_up():
     listing = json.loads((CAPTURES / "openpbs/pbsnodes.json").read_text())
     listing["nodes"]["node2"]["resources_available"] |= {"host": "node1", "ngpus": 1}
-    assert answers.machines(json.dumps(listing), None) == [Machine("node1", 4, 2 * 24681184 * 1024, 1)]
+    assert parsing.machines(json.dumps(listing), None) == [Machine("node1", 4, 2 * 24681184 * 1024, 1)]
 
 
 def test_whole_nodes_of_unknown_size_are_not_submitted(torque, submission):
@@ -96,7 +96,7 @@ def test_what_pbs_cannot_honour_is_refused(openpbs, submission, options):
 )
 def test_a_refusal_keeps_the_servers_words(transcript, command, error, ending):
     with pytest.raises(error) as raised:
-        answers.accepted_job(captured(transcript, command), on_node=True)
+        parsing.accepted_job(captured(transcript, command), on_node=True)
     assert (raised.type, str(raised.value)[-len(ending) :]) == (error, ending)
 
 
@@ -116,14 +116,14 @@ def test_a_refusal_keeps_the_servers_words(transcript, command, error, ending):
     ],
 )
 def test_each_captured_state(capture, expected):
-    (item,) = answers.job_records((CAPTURES / capture).read_text()).items()
-    job = answers.job(*item)
+    (item,) = parsing.job_records((CAPTURES / capture).read_text()).items()
+    job = parsing.job(*item)
     assert (job.status if job.phase == "ended" else (job.phase, job.start, job.end)) == expected
 
 
 def test_unescaped_variables_do_not_spoil_the_record():
     output = (CAPTURES / "openpbs/qstat-running.json").read_text().replace("C.UTF-8", 'say "hi" \\q')
-    assert answers.job_records(output)["129.front"]["Submit_Host"] == "front"
+    assert parsing.job_records(output)["129.front"]["Submit_Host"] == "front"
 
 
 def test_an_unknown_job_does_not_hide_the_others(openpbs, commands):
@@ -184,9 +184,9 @@ def test_a_stopped_server_does_not_end_jobs(request, commands, product, transcri
 def test_a_grant_is_read_from_the_record_or_else_the_node_file():
     (record,) = json.loads((CAPTURES / "openpbs/qstat-running.json").read_text())["Jobs"].values()
     record["exec_vnode"] = "(node1:ncpus=2:mem=1048576kb)+(node2[0]:ncpus=2+node2[1]:ncpus=1)"
-    nodes = answers.granted_nodes(["node1.site", "node2.site"], record, 1)
+    nodes = parsing.granted_nodes(["node1.site", "node2.site"], record, 1)
     assert nodes == [Node("node1.site", 2, 2**30), Node("node2.site", 3)]
-    assert answers.granted_nodes(["b", "b", "a", "a"], {}, 1) == [Node("b", 2), Node("a", 2)]
+    assert parsing.granted_nodes(["b", "b", "a", "a"], {}, 1) == [Node("b", 2), Node("a", 2)]
 
 
 def test_behind_moab_its_own_commands_are_used(torque, commands, submission):

@@ -5,9 +5,9 @@ import re
 import pytest
 
 from dask_oarnight.backends.base import Node, OverLimit
-from dask_oarnight.backends.slurm import SlurmBackend, answers
+from dask_oarnight.backends.slurm import SlurmBackend, parsing
 from dask_oarnight.errors import BackendDown, BadInput, Refused
-from dask_oarnight.request import Request
+from dask_oarnight.options.request import Request
 
 
 def header(submission):
@@ -103,7 +103,7 @@ def test_a_line_that_cannot_be_read_is_quoted(commands, line):
     with pytest.raises(BackendDown, match=f"squeue printed '{re.escape(line)}'"):
         SlurmBackend().query(["1"])
     with pytest.raises(BackendDown, match=f"sinfo printed '{re.escape(line)}'"):
-        SlurmBackend().planning(Request(), None, ())
+        SlurmBackend().availability(Request(), None, ())
 
 
 def test_a_gpu_comes_with_its_share_of_the_cores_unless_they_are_given(commands, submission):
@@ -149,7 +149,7 @@ def test_a_silent_controller_does_not_end_jobs(commands):
 )
 def test_only_a_scancel_counts_as_one(line, deleted):
     """All but the last are what Slurm 22.05 told a job that had just got SIGTERM."""
-    assert answers.was_cancelled(line) is deleted
+    assert parsing.was_cancelled(line) is deleted
 
 
 def test_partitions_of_mixed_nodes():
@@ -157,7 +157,7 @@ def test_partitions_of_mixed_nodes():
         "a|p*|idle~|64|1|infinite|gpu:a100:4(S:0-1),gpu:1g.5gb:3,shard:8",
         "b|p*|drained*|8|9|infinite|(null)",
     ]
-    first, second = answers.partitions("\n".join([*lines, "c|q|mixed|8|1000|2-12:00:00|gpu:2"]))
+    first, second = parsing.partitions("\n".join([*lines, "c|q|mixed|8|1000|2-12:00:00|gpu:2"]))
     assert (first.name, first.is_default, first.limit, first.names) == ("p", True, None, ["a", "b"])
     assert [(m.name, m.memory, m.gpus) for m in first.machines] == [("a", None, 7)]
     assert (second.is_default, second.limit) == (False, 60 * 3600)
@@ -167,6 +167,6 @@ def test_a_grant_of_unlike_nodes():
     details = (
         "\n     Nodes=r[1-2]n[09-10] CPU_IDs=0-7 Mem=2048 GRES=\n     Nodes=big CPU_IDs=0-63 Mem=0 GRES="
     )
-    nodes = answers.granted_nodes("r[1-2]n[09-10],big,x[1,3]", "8(x4),64,2(x2)", details)
+    nodes = parsing.granted_nodes("r[1-2]n[09-10],big,x[1,3]", "8(x4),64,2(x2)", details)
     racks = [Node(name, 8, 2**31) for name in ("r1n09", "r1n10", "r2n09", "r2n10")]
     assert nodes == [*racks, Node("big", 64), Node("x1", 2), Node("x3", 2)]

@@ -13,12 +13,13 @@ from pathlib import Path
 
 import psutil
 
-from dask_oarnight import config
 from dask_oarnight.backends.base import Allocation, Node
 from dask_oarnight.backends.local import LocalBackend
-from dask_oarnight.night import hub, supervisor
-from dask_oarnight.night.link import Link
-from dask_oarnight.night.plan import Plan
+from dask_oarnight.night.common.link import Link
+from dask_oarnight.night.common.plan import Plan
+from dask_oarnight.night.supervisor import main as supervisor
+from dask_oarnight.night.supervisor import server as server
+from dask_oarnight.options import config
 from dask_oarnight.runs import creation
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.program import Program
@@ -26,7 +27,7 @@ from dask_oarnight.runs.program import Program
 NODES = [f"sim-{number}" for number in range(500)]
 WORKERS = 32
 DEAD, SLOW = NODES[5::50], NODES[7::50]
-SLOW_START = hub.STRAGGLER_WAIT + 10
+SLOW_START = server.STRAGGLER_WAIT + 10
 SCRIPT = """
 import time
 from dask_oarnight.night.context import session

@@ -5,7 +5,7 @@ import random
 from benchmarks.timing import interleaved, seconds, show
 
 from dask_oarnight.planning.reservation import Span
-from dask_oarnight.planning.slots import Demand, Host, Planning, Search
+from dask_oarnight.planning.slots import Availability, Demand, Host, Search
 
 HOUR, HOURS = 3600, 28 * 24
 START = 1_800_000_000 // HOUR * HOUR
@@ -24,25 +24,27 @@ def bookings(hosts, total):
 
 
 def ours(busy):
-    planning = Planning([Host(f"c-{n}", "c", [booked]) for n, booked in enumerate(busy)])
+    availability = Availability([Host(f"c-{n}", "c", [booked]) for n, booked in enumerate(busy)])
     wanted = len(busy) // 2
     span = Span(START, END - WALLTIME, WALLTIME, WALLTIME, END)
-    return lambda: Search(planning, [Demand("c", wanted, wanted)]).best(span).start
+    return lambda: Search(availability, [Demand("c", wanted, wanted)]).best(span).start
 
 
 def execo(busy):
-    from execo_g5k import planning
+    from execo_g5k import availability
 
     # These two would call Grid'5000's API.
-    planning.get_g5k_clusters = lambda *args, **kwargs: ["c"]
-    planning.get_cluster_site = lambda cluster: "site"
+    availability.get_g5k_clusters = lambda *args, **kwargs: ["c"]
+    availability.get_cluster_site = lambda cluster: "site"
 
     def described(booked):
         edges = [*(edge for booking in booked for edge in booking), END][1:]
         return {"busy": booked, "free": list(zip(edges[::2], edges[1::2], strict=True))}
 
     hosts = {"site": {"c": {f"c-{n}": described(booked) for n, booked in enumerate(busy)}}}
-    return lambda: planning.find_free_slot(planning.compute_slots(hosts, WALLTIME), {"c": len(busy) // 2})[0]
+    return lambda: availability.find_free_slot(
+        availability.compute_slots(hosts, WALLTIME), {"c": len(busy) // 2}
+    )[0]
 
 
 def main():

@@ -5,23 +5,24 @@ import shutil
 import pytest
 from support.simulation import FAULTS
 
-from dask_oarnight.booking import actions, backlog
-from dask_oarnight.booking.reconcile import look
+from dask_oarnight.booking import backlog
+from dask_oarnight.control import actions
 from dask_oarnight.errors import BackendDown
+from dask_oarnight.tracking.refresh import refresh_status
 
 
 def two_attempts(simulation, first_ending):
     """The run, with a look at each stage."""
     folder = simulation.book(cluster="alpha" if simulation.system.name == "oar" else None)
-    if look(folder).status == "QUEUED":
+    if refresh_status(folder).status == "QUEUED":
         # As its receipt tells the user to.
         simulation.pass_time(400)
         backlog.deploy(simulation.state, [])
     for ending in (first_ending, "COMPLETED"):
-        assert look(folder).status == "BOOKED"
+        assert refresh_status(folder).status == "BOOKED"
         (job,) = simulation.system.live()
         assert simulation.start(folder, job)
-        assert look(folder).status == "RUNNING"
+        assert refresh_status(folder).status == "RUNNING"
         simulation.end(folder, job, ending)
     return folder
 
@@ -47,44 +48,44 @@ def start_afresh(simulation):
 @pytest.mark.parametrize(
     ("first_ending", "seconds"), [(None, 0), ("INTERRUPTED", 45)], ids=["killed", "lasting"]
 )
-def test_the_run_completes_and_no_job_is_left_or_booked_twice(either, fault, first_ending, seconds):
-    two_attempts(either, first_ending)
-    calls = list(either.calls)
+def test_the_run_completes_and_no_job_is_left_or_booked_twice(simulated, fault, first_ending, seconds):
+    two_attempts(simulated, first_ending)
+    calls = list(simulated.calls)
     assert len({words[0] for words in calls}) >= 3
     cases = [(position, False) for position in range(1, len(calls) + 1)]
     cases += [(position, True) for position, words in enumerate(calls, 1) if words[0] in ("oarsub", "sbatch")]
     for position, has_effect in cases:
         print("Breaking", calls[position - 1][:3], "with its effect" * has_effect)
-        start_afresh(either)
-        break_command(either, position, fault, has_effect, seconds)
-        history = look(two_attempts(either, first_ending)).history
+        start_afresh(simulated)
+        break_command(simulated, position, fault, has_effect, seconds)
+        history = refresh_status(two_attempts(simulated, first_ending)).history
         assert [attempt.status for attempt in history.attempts] == ["INTERRUPTED", "COMPLETED"]
-        assert len([job for job in either.system.jobs.values() if not job.name.startswith("after.")]) == 2
-        assert either.system.live() + either.system.live(hooks=True) == []
+        assert len([job for job in simulated.system.jobs.values() if not job.name.startswith("after.")]) == 2
+        assert simulated.system.live() + simulated.system.live(hooks=True) == []
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_cancel_removes_the_job_whichever_command_goes_wrong(either, fault):
-    folder = either.book()
-    before = len(either.calls)
+def test_cancel_removes_the_job_whichever_command_goes_wrong(simulated, fault):
+    folder = simulated.book()
+    before = len(simulated.calls)
     actions.cancel(folder)
-    for position in range(before + 1, len(either.calls) + 1):
-        start_afresh(either)
-        break_command(either, position, fault, False, 0)
-        folder = either.book()
+    for position in range(before + 1, len(simulated.calls) + 1):
+        start_afresh(simulated)
+        break_command(simulated, position, fault, False, 0)
+        folder = simulated.book()
         assert actions.cancel(folder)
-        assert (look(folder).status, either.system.live()) == ("CANCELLED", [])
+        assert (refresh_status(folder).status, simulated.system.live()) == ("CANCELLED", [])
 
 
-def test_a_cancellation_that_is_not_confirmed_is_an_error_and_still_holds(either):
-    folder = either.book()
-    either.fault = lambda words: ("fail", False)
+def test_a_cancellation_that_is_not_confirmed_is_an_error_and_still_holds(simulated):
+    folder = simulated.book()
+    simulated.fault = lambda words: ("fail", False)
     with pytest.raises(BackendDown, match="has not confirmed"):
         actions.cancel(folder)
-    assert not either.start(folder, *either.system.live())
+    assert not simulated.start(folder, *simulated.system.live())
 
 
-def test_a_job_that_appears_long_after_its_submission_hung_is_removed(either):
+def test_a_job_that_appears_long_after_its_submission_hung_is_removed(simulated):
     delayed = []
 
     def hang_once(words):
@@ -93,25 +94,25 @@ def test_a_job_that_appears_long_after_its_submission_hung_is_removed(either):
             return "hang", False
         return None
 
-    either.fault = hang_once
-    folder = either.book(max_attempts=1)
-    assert look(folder).status == "QUEUED"
-    backlog.deploy(either.state, [])
-    (job,) = either.system.live()
-    getattr(either.system, delayed[0][0])(*delayed[0][1:])
-    assert len(either.system.live()) == 2
-    either.start(folder, job)
+    simulated.fault = hang_once
+    folder = simulated.book(max_attempts=1)
+    assert refresh_status(folder).status == "QUEUED"
+    backlog.deploy(simulated.state, [])
+    (job,) = simulated.system.live()
+    getattr(simulated.system, delayed[0][0])(*delayed[0][1:])
+    assert len(simulated.system.live()) == 2
+    simulated.start(folder, job)
     backlog.wake(folder, [])
-    assert either.system.live() == [job]
+    assert simulated.system.live() == [job]
 
 
-def test_a_refused_continuation_waits_and_fails_only_if_the_refusal_lasts(either):
-    folder = either.book()
-    (job,) = either.system.live()
-    either.start(folder, job)
-    either.system.rule = lambda words: "the queue is closed"
-    either.end(folder, job)
-    state = look(folder)
+def test_a_refused_continuation_waits_and_fails_only_if_the_refusal_lasts(simulated):
+    folder = simulated.book()
+    (job,) = simulated.system.live()
+    simulated.start(folder, job)
+    simulated.system.rule = lambda words: "the queue is closed"
+    simulated.end(folder, job)
+    state = refresh_status(folder)
     assert (state.status, "the queue is closed" in state.history.reason) == ("QUEUED", True)
-    either.pass_time(3600)
-    assert backlog.deploy(either.state, [])[0].status == "FAILED"
+    simulated.pass_time(3600)
+    assert backlog.deploy(simulated.state, [])[0].status == "FAILED"

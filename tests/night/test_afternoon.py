@@ -170,7 +170,7 @@ run.cancel()
 def test_importing_the_cluster_leaves_ctrl_c_alone_and_the_supervisor_needs_no_dask():
     check = """
 import signal, sys
-import dask_oarnight.night.supervisor, dask_oarnight.backends.oar
+import dask_oarnight.night.supervisor.main, dask_oarnight.backends.oar
 assert not {"dask", "distributed"} & set(sys.modules)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 from dask_oarnight import OARNightCluster

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dask_oarnight.night.opening import results_for
+from dask_oarnight.night.supervisor.validity import results_for
 from dask_oarnight.runs.program import Program
 from dask_oarnight.runs.snapshot import Snapshot, freeze
 

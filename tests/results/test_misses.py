@@ -6,12 +6,14 @@ from types import SimpleNamespace
 import pytest
 from support.attempts import script
 
-from dask_oarnight.runs import aftermath
+from dask_oarnight.runs import progress_check
 
 
 def verdict(run):
-    notes = aftermath.closing_notes(run.folder, run.number, SimpleNamespace(written_files=list))
-    return notes, aftermath.is_stalled(run.folder, run.number, aftermath.checkpoint_state(run.folder))
+    notes = progress_check.closing_notes(run.folder, run.number, SimpleNamespace(written_files=list))
+    return notes, progress_check.is_stalled(
+        run.folder, run.number, progress_check.checkpoint_state(run.folder)
+    )
 
 
 def counts(run, attempt):

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 from support.simulation import Simulation, Slurm
 
-from dask_oarnight import config
-from dask_oarnight.booking.ssh import Frontend
 from dask_oarnight.errors import BackendDown
+from dask_oarnight.options import config
 from dask_oarnight.sites import server, shipment
+from dask_oarnight.sites.ssh import Frontend
 
 
 @pytest.mark.parametrize("blocks", [0, 1, 3.5, 4, 6, 8])

@@ -4,7 +4,7 @@ import pytest
 from support.site import until
 from support.slurm import NODES
 
-from dask_oarnight.night.plan import Plan
+from dask_oarnight.night.common.plan import Plan
 
 
 def test_whole_nodes_are_used_and_the_login_nodes_settings_stay_there(slurm, testbed):

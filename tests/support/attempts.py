@@ -5,11 +5,11 @@ import textwrap
 import time
 from functools import partial
 
-from dask_oarnight.night.staging import is_named
+from dask_oarnight.night.common.staging import is_named
 from dask_oarnight.results.past import Past
 from dask_oarnight.results.places import Places
 from dask_oarnight.results.saver import Saver
-from dask_oarnight.runs import aftermath
+from dask_oarnight.runs import progress_check
 from dask_oarnight.runs.calls import CallLog
 from dask_oarnight.runs.folder import RunFolder
 
@@ -31,7 +31,7 @@ class Attempts:
             directory.mkdir(parents=True)
         labels = dict.fromkeys(["id", "name", "experiment", "created", "backend", "site", "timezone"], "run")
         (path / "run.json").write_text(json.dumps(labels | {"format": 1, "max_attempts": 1}))
-        (path / "results" / aftermath.CHECKPOINTED_MARK).touch()
+        (path / "results" / progress_check.CHECKPOINTED_MARK).touch()
         self.folder = RunFolder(path)
         self.script = path / "code/1/tree/script.py"
         self.journal = self.folder.journal("test")

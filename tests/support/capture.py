@@ -13,8 +13,8 @@ from pathlib import Path
 from dask_oarnight import backends
 from dask_oarnight.backends import base
 from dask_oarnight.errors import OARNightError
+from dask_oarnight.options.request import Request
 from dask_oarnight.planning.calendar import Period
-from dask_oarnight.request import Request
 
 NAME = "night.0123abcd.1"
 SCRIPTS = {"running": "sleep 300", "failed": "exit 3", "killed": "kill -9 $$", "deleted": "sleep 300"}
@@ -73,7 +73,7 @@ def main(system):
     capture("version", backend.version)
     capture("identity", backend.identity)
     capture("own jobs", backend.own_jobs)
-    capture("planning", lambda: backend.planning(Request(), Period(now, now + 3 * 86400), ()))
+    capture("planning", lambda: backend.availability(Request(), Period(now, now + 3 * 86400), ()))
     for title in ("failed", "killed", "deleted") if system == "slurm" else ():
         while subprocess.run(["scontrol", "show", "job", jobs[title]], capture_output=True).returncode == 0:
             time.sleep(1)

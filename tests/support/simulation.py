@@ -13,11 +13,11 @@ from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
-from dask_oarnight import config
 from dask_oarnight.backends import base
 from dask_oarnight.booking import backlog
-from dask_oarnight.booking.submit import Application
-from dask_oarnight.night import admission
+from dask_oarnight.booking.submission import LocalSubmission
+from dask_oarnight.night.supervisor import admission
+from dask_oarnight.options import config
 from dask_oarnight.runs.program import Program
 
 ANSWERS = Path(__file__).parents[1] / "fixtures/answers"
@@ -202,7 +202,7 @@ class Simulation:
         resolved = config.resolve(
             usual | options | {"backend": self.system.name, "state_directory": self.state}
         )
-        return Application(resolved, Program.of_script(self._script)).book().folder
+        return LocalSubmission(resolved, Program.of_script(self._script)).book().folder
 
     def start(self, folder, job):
         """Whether the job's supervisor takes its attempt."""

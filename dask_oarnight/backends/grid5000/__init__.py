@@ -9,12 +9,12 @@ from typing import Any
 
 from dask_oarnight.backends.base import Job, Submission, reading
 from dask_oarnight.backends.grid5000 import translation
-from dask_oarnight.backends.oar import OarBackend, answers
+from dask_oarnight.backends.oar import OarBackend, parsing
 from dask_oarnight.backends.oar.api import HttpError
 from dask_oarnight.errors import BackendDown, Refused
+from dask_oarnight.options.request import Request
 from dask_oarnight.planning.calendar import Period, named_zone
-from dask_oarnight.planning.slots import Planning
-from dask_oarnight.request import Request
+from dask_oarnight.planning.slots import Availability
 
 # After a POST with no answer: how often to look for its job, and how many times to post in all.
 _LOOKUPS, _POSTS = 4, 2
@@ -66,11 +66,11 @@ class Grid5000Backend(OarBackend):
         translation.check(request)
         return super().check(request)
 
-    def planning(self, request: Request, period: Period, excluded: Collection[str]) -> Planning:
+    def availability(self, request: Request, period: Period, excluded: Collection[str]) -> Availability:
         status = self._api.get(f"/sites/{self.site()}/status", disks="no", vlans="no", subnets="no")
         descriptions = {name: self._hardware.nodes(name) for name in self._hardware.candidates(request)}
         with reading("Grid'5000's API", status):
-            return translation.planning(status, descriptions, request, excluded, self._api.user)
+            return translation.availability(status, descriptions, request, excluded, self._api.user)
 
     def submit(self, submission: Submission) -> str:
         zone = named_zone("Europe/Paris")
@@ -84,7 +84,7 @@ class Grid5000Backend(OarBackend):
                 doubt = error
             if isinstance(doubt, HttpError) and doubt.oars_words:
                 output = doubt.oars_words.partition("\nCmd:")[0]
-                return answers.accepted_job(subprocess.CompletedProcess([], 1, output, ""), zone)
+                return parsing.accepted_job(subprocess.CompletedProcess([], 1, output, ""), zone)
             if isinstance(doubt, HttpError) and doubt.status < 500:
                 raise Refused(str(doubt))
             if job_id := self._find(submission.name):

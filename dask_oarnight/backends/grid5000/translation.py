@@ -7,10 +7,10 @@ from datetime import timezone, tzinfo
 from typing import Any
 
 from dask_oarnight.backends.base import Job, Submission
-from dask_oarnight.backends.oar import answers, commands
+from dask_oarnight.backends.oar import commands, parsing
 from dask_oarnight.errors import BadInput
-from dask_oarnight.planning.slots import Host, OwnJob, Planning
-from dask_oarnight.request import Request
+from dask_oarnight.options.request import Request
+from dask_oarnight.planning.slots import Availability, Host, OwnJob
 
 Record = Mapping[str, Any]
 _FIELDS = {
@@ -25,7 +25,7 @@ _FIELDS = {
     "--checkpoint": "checkpoint",
     "--notify": "notify",
 }
-_STATES = {state.lower(): state for state in answers.STATES}
+_STATES = {state.lower(): state for state in parsing.STATES}
 
 
 def check(request: Request) -> None:
@@ -84,16 +84,16 @@ def job(record: Record) -> Job:
         # No field says so, but only a reservation has a start while it waits.
         "reservation": "Scheduled" if state == "Waiting" and record.get("started_at") else None,
     }
-    return answers.job(str(record["uid"]), as_oar)
+    return parsing.job(str(record["uid"]), as_oar)
 
 
-def planning(
+def availability(
     status: Record,
     descriptions: Mapping[str, Sequence[Record]],
     request: Request,
     excluded: Collection[str],
     user: str,
-) -> Planning:
+) -> Availability:
     """The status does not say which cores a job holds, so any job makes its node busy."""
     described = {node["uid"]: (cluster, node) for cluster, nodes in descriptions.items() for node in nodes}
     hosts, blind = [], None
@@ -118,9 +118,9 @@ def planning(
                     )
                     held.cores_by_cluster[cluster] += cores
         fits = cores >= (request.cores or 0) and gpus >= (request.gpus or 0)
-        fits &= answers.allows_walltime(node.get("supported_job_types", {}), request.walltime)
+        fits &= parsing.allows_walltime(node.get("supported_job_types", {}), request.walltime)
         if fits and state["hard"] != "dead" and name not in excluded:
             share = cores * request.gpus / gpus if request.gpus else request.cores or cores
             hosts.append(Host(name, cluster, [bookings], share))
-    gaps = (answers.GAP_BEFORE, answers.GAP_AFTER, answers.SHORTEST_GAP)
-    return Planning(hosts, 1, *gaps, cluster_cores, list(own.values()), blind)
+    gaps = (parsing.GAP_BEFORE, parsing.GAP_AFTER, parsing.SHORTEST_GAP)
+    return Availability(hosts, 1, *gaps, cluster_cores, list(own.values()), blind)

@@ -18,9 +18,9 @@ from dask_oarnight.backends.base import (
     SUBMISSION_PATIENCE,
     Allocation,
     Backend,
+    CommandTimeout,
     Fallback,
     Job,
-    Silent,
     Submission,
     Unreadable,
     call,
@@ -28,14 +28,14 @@ from dask_oarnight.backends.base import (
     refuse_job_mem,
     user_name,
 )
-from dask_oarnight.backends.oar import answers, commands, fallbacks
+from dask_oarnight.backends.oar import commands, fallbacks, parsing
 from dask_oarnight.backends.oar.api import Api, Unauthorized
 from dask_oarnight.backends.oar.platform import Hardware
 from dask_oarnight.errors import BackendDown, BadInput, OARNightError, Refused
+from dask_oarnight.options.request import Request
 from dask_oarnight.planning.calendar import Period, named_zone
 from dask_oarnight.planning.policy import PRODUCTION_QUEUES
-from dask_oarnight.planning.slots import Planning
-from dask_oarnight.request import Request
+from dask_oarnight.planning.slots import Availability
 
 _OAR_SSHD_PORT = 6667
 # Its first core stays the same when nodes are added or retired.
@@ -52,7 +52,7 @@ def _environment(**changes: str) -> dict[str, str]:
 def _output(*command: str) -> str:
     result = call(command, _environment())
     if result.returncode:
-        raise BackendDown(f"{command[0]} failed: {answers.words_of(result)[:300] or 'it printed nothing'}")
+        raise BackendDown(f"{command[0]} failed: {parsing.words_of(result)[:300] or 'it printed nothing'}")
     return result.stdout
 
 
@@ -60,22 +60,22 @@ def _records(*selection: str) -> dict[str, Any]:
     """By job id."""
     output = _output("oarstat", "-J", *selection)
     with reading("oarstat", output):
-        return dict(answers.parse_json(output).items())
+        return dict(parsing.parse_json(output).items())
 
 
-def _resources(*selection: str) -> dict[int, answers.Record]:
+def _resources(*selection: str) -> dict[int, parsing.Record]:
     output = _output("oarnodes", "-J", *selection)
     if not output.strip():  # With no match it prints "{}".
         raise Unreadable("oarnodes", output)
     with reading("oarnodes", output):
-        return answers.resource_table(answers.parse_json(output))
+        return parsing.resource_table(parsing.parse_json(output))
 
 
 def _jobs(records: Mapping[str, Any]) -> dict[str, Job]:
     jobs = {}
     for job_id, record in records.items():
         with reading("oarstat", record):
-            jobs[job_id] = answers.job(job_id, record)
+            jobs[job_id] = parsing.job(job_id, record)
     return jobs
 
 
@@ -83,14 +83,14 @@ def _selecting(job_ids: Collection[str]) -> list[str]:
     return [word for job_id in sorted(job_ids) for word in ("-j", job_id)]
 
 
-def _is_admitted(resource: answers.Record, request: Request) -> bool:
+def _is_admitted(resource: parsing.Record, request: Request) -> bool:
     """Grid'5000's admission rules add these conditions to every request."""
     if resource.get("exotic") == "YES" and "exotic" not in commands.job_types(request):
         return False
     if request.booking == "besteffort":
         return True
     other_queue = "NO" if request.queue in PRODUCTION_QUEUES else "YES"
-    return resource.get("production") != other_queue and answers.allows_walltime(resource, request.walltime)
+    return resource.get("production") != other_queue and parsing.allows_walltime(resource, request.walltime)
 
 
 class OarBackend(Backend):
@@ -103,7 +103,7 @@ class OarBackend(Backend):
 
     @cached_property
     def _version(self) -> str:
-        return answers.version(_output("oarstat", "-V"))
+        return parsing.version(_output("oarstat", "-V"))
 
     def version(self) -> str:
         return self._version
@@ -178,11 +178,11 @@ class OarBackend(Backend):
             notes.append("Without cores, memory_per_core_property_name cannot select nodes by memory.")
         return notes
 
-    def planning(self, request: Request, period: Period, excluded: Collection[str]) -> Planning:
+    def availability(self, request: Request, period: Period, excluded: Collection[str]) -> Availability:
         blind = None
         try:
             resources, jobs = self._gantt(period)
-        except Silent:
+        except CommandTimeout:
             raise
         except BackendDown as error:
             resources, jobs, blind = _resources(), [], str(error)
@@ -197,19 +197,19 @@ class OarBackend(Backend):
             raise Refused(f"No node matches {condition!r}. Check {own!r} against what 'oarnodes' lists.")
         with reading("oarnodes", resources):
             admitted = {number for number in matching if _is_admitted(resources.get(number, {}), request)}
-            return answers.planning(
+            return parsing.availability(
                 resources, jobs, admitted, commands.node_share(request), user_name(), blind
             )
 
     @staticmethod
-    def _gantt(period: Period) -> tuple[dict[int, answers.Record], list[answers.Record]]:
+    def _gantt(period: Period) -> tuple[dict[int, parsing.Record], list[parsing.Record]]:
         """The resources, and the jobs that hold them."""
         gantt = _records("--gantt", ",".join(commands.date(moment, named_zone(None)) for moment in period))
         if "resources" not in gantt:
             raise BackendDown("this OAR does not say which nodes jobs hold")
         with reading("oarstat --gantt", gantt):
-            resources, jobs = answers.resource_table(gantt["resources"]), list(gantt["jobs"].values())
-            if not all(job.keys() >= answers.PLANNING_KEYS for job in jobs):
+            resources, jobs = parsing.resource_table(gantt["resources"]), list(gantt["jobs"].values())
+            if not all(job.keys() >= parsing.PLANNING_KEYS for job in jobs):
                 raise BackendDown("this OAR does not say which nodes jobs hold")
         return resources, jobs
 
@@ -230,7 +230,7 @@ class OarBackend(Backend):
             commands.inline_script(submission),
         ]
         environment = _environment(TZ="UTC") if in_utc else _environment()
-        return answers.accepted_job(call(command, environment, SUBMISSION_PATIENCE), zone)
+        return parsing.accepted_job(call(command, environment, SUBMISSION_PATIENCE), zone)
 
     def _ignores_dates(self) -> bool:
         try:
@@ -272,7 +272,7 @@ class OarBackend(Backend):
 
     def cancel(self, job_id: str) -> None:
         result = call(["oardel", job_id], _environment())
-        words = answers.words_of(result)
+        words = parsing.words_of(result)
         failed = result.returncode and "already killed" not in words
         if failed and self.query([job_id])[job_id].phase != "ended":
             raise BackendDown(f"oardel {job_id} failed: {words}")
@@ -292,7 +292,7 @@ class OarBackend(Backend):
         environment = os.environ
         node_file = Path(environment["OAR_NODEFILE"])
         properties = Path(environment.get("OAR_RESOURCE_PROPERTIES_FILE", os.devnull))
-        nodes = answers.granted_nodes(node_file.read_text(), properties.read_text(errors="replace"))
+        nodes = parsing.granted_nodes(node_file.read_text(), properties.read_text(errors="replace"))
         # The head is not always the first line of the node file.
         short = socket.gethostname().partition(".")[0]
         here = next((node.name for node in nodes if node.name.partition(".")[0] == short), nodes[0].name)

@@ -10,8 +10,8 @@ from datetime import datetime, timezone, tzinfo
 from dask_oarnight import text
 from dask_oarnight.backends.base import Submission, Window, booked_cores, split_directives
 from dask_oarnight.errors import BadInput
+from dask_oarnight.options.request import Request
 from dask_oarnight.planning.durations import DAY
-from dask_oarnight.request import Request
 
 _NODE_LEVELS = ("nodes", "node", "host", "network_address")
 # OAR refuses anything else in -O, and passes a hook's words to a shell unquoted.

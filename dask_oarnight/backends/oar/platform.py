@@ -11,8 +11,8 @@ from dask_oarnight import text
 from dask_oarnight.backends.base import reading
 from dask_oarnight.backends.oar.api import Api, HttpError
 from dask_oarnight.errors import BackendDown, Elsewhere, Refused
+from dask_oarnight.options.request import Request
 from dask_oarnight.planning.policy import PRIORITY_QUEUES
-from dask_oarnight.request import Request
 
 Description = dict[str, Any]
 _FAST_NETWORKS = ("InfiniBand", "Omni-Path")

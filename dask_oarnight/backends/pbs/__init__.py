@@ -27,12 +27,12 @@ from dask_oarnight.backends.base import (
     refuse_job_mem,
     user_name,
 )
-from dask_oarnight.backends.pbs import answers, commands
+from dask_oarnight.backends.pbs import commands, parsing
 from dask_oarnight.backends.queueing import Machine, Option, QueueingBackend
 from dask_oarnight.errors import BackendDown, OARNightError, Refused
+from dask_oarnight.options.request import Request
 from dask_oarnight.planning.calendar import Period, named_zone
-from dask_oarnight.planning.slots import Planning
-from dask_oarnight.request import Request
+from dask_oarnight.planning.slots import Availability
 
 _SELECT = (
     "Select nodes with queue, or with resource_spec='select=1:RESOURCE=VALUE' (Torque: 'nodes=1:FEATURE')."
@@ -64,7 +64,7 @@ class PbsBackend(QueueingBackend):
     @cached_property
     def _product(self) -> tuple[str, str]:
         result = call(["qstat", "--version"], _environment())
-        if product := answers.product(result):
+        if product := parsing.product(result):
             return product
         words = queueing.words_of(result)[:200]
         message = f"This is no working OpenPBS, PBS Pro or Torque. 'qstat --version' says: {words}"
@@ -86,7 +86,7 @@ class PbsBackend(QueueingBackend):
     def identity(self) -> str:
         listing = _ask("qstat", "-B", "-f", *(("-F", "json") if self._dialect == "pro" else ()))
         with reading("qstat -B", listing):
-            return answers.server_name(listing)
+            return parsing.server_name(listing)
 
     def check(self, request: Request) -> list[str]:
         refuse_job_mem(request, self.title)
@@ -105,13 +105,13 @@ class PbsBackend(QueueingBackend):
 
     def _machines(self, request: Request) -> list[Machine]:
         with reading("pbsnodes", self._node_listing):
-            listed = answers.machines(self._node_listing, request.queue)
+            listed = parsing.machines(self._node_listing, request.queue)
         if not listed:
             raise BackendDown("pbsnodes lists no node in service")
         return queueing.suitable(listed, request)
 
-    def planning(self, request: Request, period: Period, excluded: Collection[str]) -> Planning:
-        return self._planning(self._machines(request), excluded)
+    def availability(self, request: Request, period: Period, excluded: Collection[str]) -> Availability:
+        return self._availability(self._machines(request), excluded)
 
     def _options(self, submission: Submission) -> list[Option]:
         request, window = submission.request, submission.window
@@ -156,7 +156,7 @@ class PbsBackend(QueueingBackend):
             del environment["TZ"]
         words = [command, *queueing.arguments(options)]
         result = call(words, environment, SUBMISSION_PATIENCE, f"#!/bin/sh\n{script}\n")
-        return answers.accepted_job(result, self.in_job())
+        return parsing.accepted_job(result, self.in_job())
 
     def submit(self, submission: Submission) -> str:
         try:
@@ -180,17 +180,17 @@ class PbsBackend(QueueingBackend):
             raise Unreadable("qselect", listing)
         return listing.split()
 
-    def _records(self, job_ids: Collection[str], *flags: str) -> dict[str, answers.Record]:
+    def _records(self, job_ids: Collection[str], *flags: str) -> dict[str, parsing.Record]:
         """A job that the server says is gone has an empty record. One that it only leaves out has none."""
         form = ["-F", "json"] if self._dialect == "pro" else ["-x"]
         result = call(["qstat", *flags, "-f", *form, *sorted(job_ids)], _environment())
         # One unknown id makes the status non-zero, and the others are still printed.
         complaints = [line for line in result.stderr.splitlines() if line.strip()]
-        if result.returncode and not (complaints and all(map(answers.GONE.search, complaints))):
+        if result.returncode and not (complaints and all(map(parsing.GONE.search, complaints))):
             raise queueing.failure(result)
         with reading("qstat", result.stdout):
-            printed = answers.job_records(result.stdout)
-        records: dict[str, answers.Record] = {i: {} for i in job_ids if answers.is_gone(i, result.stderr)}
+            printed = parsing.job_records(result.stdout)
+        records: dict[str, parsing.Record] = {i: {} for i in job_ids if parsing.is_gone(i, result.stderr)}
         # Asked only now: on a server that keeps no history, -x hides even the jobs that run.
         if "has finished" in result.stderr and not flags:
             records |= self._records(list(records), "-x")
@@ -200,10 +200,10 @@ class PbsBackend(QueueingBackend):
             i: by_number[number] for i in job_ids if (number := i.partition(".")[0]) in by_number
         }
 
-    def _job(self, job_id: str, record: answers.Record | None) -> Job:
+    def _job(self, job_id: str, record: parsing.Record | None) -> Job:
         if record:
             with reading("qstat", record):
-                return answers.job(job_id, record)
+                return parsing.job(job_id, record)
         if self._dialect == "moab":
             return self._moab_job(job_id)
         return Job.unlisted(job_id) if record is None else Job.forgotten(job_id, self.title)
@@ -212,8 +212,8 @@ class PbsBackend(QueueingBackend):
         result = call(["checkjob", job_id], _environment())
         if result.returncode == 0:
             with reading("checkjob", result.stdout):
-                return answers.moab_job(job_id, result.stdout)
-        if answers.GONE.search(queueing.words_of(result)):
+                return parsing.moab_job(job_id, result.stdout)
+        if parsing.GONE.search(queueing.words_of(result)):
             return Job.forgotten(job_id, self.title)
         raise queueing.failure(result)
 
@@ -228,7 +228,7 @@ class PbsBackend(QueueingBackend):
 
     def cancel(self, job_id: str) -> None:
         result = call(["canceljob" if self._dialect == "moab" else "qdel", job_id], _environment())
-        failed = result.returncode and not answers.GONE.search(queueing.words_of(result))
+        failed = result.returncode and not parsing.GONE.search(queueing.words_of(result))
         if failed and self.query([job_id])[job_id].phase != "ended":
             raise queueing.failure(result)
 
@@ -241,18 +241,18 @@ class PbsBackend(QueueingBackend):
     def was_deleted(self, job_id: str) -> bool:
         # SIGTERM also comes with pre-emption, a node's shutdown and the end of a reservation.
         with suppress(OARNightError):
-            return answers.was_deleted(self._records([job_id]).get(job_id, {}), user_name())
+            return parsing.was_deleted(self._records([job_id]).get(job_id, {}), user_name())
         return False
 
     def allocation(self) -> Allocation:
         job_id = os.environ["PBS_JOBID"]
-        record: answers.Record = {}
+        record: parsing.Record = {}
         end = None
         with suppress(OARNightError):  # Not every site lets nodes ask. The booking gives a good enough end.
             record = self._records([job_id]).get(job_id, {})
             job = self._job(job_id, record)
             end = job.end if job.phase == "running" else None
-        nodes = answers.granted_nodes(_node_file(), record, int(os.environ.get("NCPUS", 1)))
+        nodes = parsing.granted_nodes(_node_file(), record, int(os.environ.get("NCPUS", 1)))
         return Allocation(os.environ.get("MOAB_JOBID", job_id), nodes, nodes[0].name, end)
 
     def on_node(self, node: str, command: Sequence[str], request: Request) -> list[str]:

@@ -20,11 +20,11 @@ from dask_oarnight.backends.base import (
     user_name,
 )
 from dask_oarnight.backends.queueing import Option, QueueingBackend
-from dask_oarnight.backends.slurm import answers, commands
+from dask_oarnight.backends.slurm import commands, parsing
 from dask_oarnight.errors import BackendDown, Refused
+from dask_oarnight.options.request import Request
 from dask_oarnight.planning.calendar import Period
-from dask_oarnight.planning.slots import Planning
-from dask_oarnight.request import Request
+from dask_oarnight.planning.slots import Availability
 
 # A job inherits the environment of sbatch, and every command takes options from its own. So they get little:
 # the launcher restores the rest, and a job's SLURM_* variables would cripple the job that it submits.
@@ -53,10 +53,10 @@ class SlurmBackend(QueueingBackend):
     nodes_submit = True
 
     def version(self) -> str:
-        return answers.version(_ask("sbatch", "--version"))
+        return parsing.version(_ask("sbatch", "--version"))
 
     def identity(self) -> str:
-        return answers.identity(_ask("scontrol", "show", "config"))
+        return parsing.identity(_ask("scontrol", "show", "config"))
 
     def check(self, request: Request) -> list[str]:
         self._refuse_what_only_oar_has(request, _SELECT)
@@ -73,12 +73,12 @@ class SlurmBackend(QueueingBackend):
         return notes
 
     @cached_property
-    def _all_partitions(self) -> list[answers.Partition]:
+    def _all_partitions(self) -> list[parsing.Partition]:
         # Without --all, hidden partitions are left out.
-        listing = _ask("sinfo", "--all", "--noheader", "--Node", f"--format={answers.NODE_FORMAT}")
-        return answers.partitions(listing)
+        listing = _ask("sinfo", "--all", "--noheader", "--Node", f"--format={parsing.NODE_FORMAT}")
+        return parsing.partitions(listing)
 
-    def _partitions(self, request: Request) -> list[answers.Partition]:
+    def _partitions(self, request: Request) -> list[parsing.Partition]:
         """Those in which the job may run."""
         known = self._all_partitions
         if queue := request.queue or os.environ.get("SBATCH_PARTITION"):
@@ -90,9 +90,9 @@ class SlurmBackend(QueueingBackend):
         # Many sites send a job that the default partition cannot serve to one that can.
         return [p for p in known if p.is_default and any(m.suits(request) for m in p.machines)] or known
 
-    def planning(self, request: Request, period: Period, excluded: Collection[str]) -> Planning:
+    def availability(self, request: Request, period: Period, excluded: Collection[str]) -> Availability:
         machines = {m.name: m for p in self._partitions(request) for m in p.machines}
-        return self._planning(queueing.suitable(list(machines.values()), request), excluded)
+        return self._availability(queueing.suitable(list(machines.values()), request), excluded)
 
     def _options(self, submission: Submission) -> list[Option]:
         request, excluded = submission.request, list(submission.window.excluded)
@@ -107,7 +107,7 @@ class SlurmBackend(QueueingBackend):
         return commands.options(submission, excluded, machines, time.time())
 
     @staticmethod
-    def _check_limit(submission: Submission, partitions: list[answers.Partition]) -> None:
+    def _check_limit(submission: Submission, partitions: list[parsing.Partition]) -> None:
         """Slurm would accept the job, and leave it pending all night. A QOS can lift the limit."""
         if "--qos" in commands.extras(submission.request) or "SBATCH_QOS" in os.environ:
             return
@@ -125,7 +125,7 @@ class SlurmBackend(QueueingBackend):
 
     def _sbatch(self, options: list[Option], script: str) -> str:
         command = ["sbatch", "--parsable", *queueing.arguments(options), f"--wrap={script}"]
-        return answers.accepted_job(call(command, _environment(), SUBMISSION_PATIENCE), self.in_job())
+        return parsing.accepted_job(call(command, _environment(), SUBMISSION_PATIENCE), self.in_job())
 
     def submit(self, submission: Submission) -> str:
         return self._sbatch(self._options(submission), "exec " + text.shell_line(submission.command))
@@ -137,8 +137,8 @@ class SlurmBackend(QueueingBackend):
         _ask("scancel", f"--user={user_name()}", "--state=PENDING", f"--name={hook_name(job_name)}")
 
     def _queue(self, *selection: str) -> dict[str, Job]:
-        listing = _ask("squeue", "--noheader", "--all", *selection, f"--Format={answers.QUEUE_FORMAT}")
-        return answers.jobs("squeue", listing)
+        listing = _ask("squeue", "--noheader", "--all", *selection, f"--Format={parsing.QUEUE_FORMAT}")
+        return parsing.jobs("squeue", listing)
 
     def query(self, job_ids: Collection[str]) -> dict[str, Job]:
         # By user, since squeue fails on an id that it has forgotten.
@@ -153,14 +153,14 @@ class SlurmBackend(QueueingBackend):
 
     @staticmethod
     def _has_forgotten(job_id: str) -> bool:
-        return answers.is_forgotten(call(["scontrol", "show", "job", job_id], _environment()))
+        return parsing.is_forgotten(call(["scontrol", "show", "job", job_id], _environment()))
 
     @staticmethod
     def _accounted(job_ids: Sequence[str]) -> dict[str, Job]:
         """How they ended, where there is a database. It can list one as running long after Slurm has lost it."""
-        selection = [f"--jobs={','.join(job_ids)}", f"--format={answers.ACCOUNTING_FORMAT}"]
+        selection = [f"--jobs={','.join(job_ids)}", f"--format={parsing.ACCOUNTING_FORMAT}"]
         try:
-            jobs = answers.jobs("sacct", _ask("sacct", "-n", "-X", "-P", *selection, patience=1 / 4))
+            jobs = parsing.jobs("sacct", _ask("sacct", "-n", "-X", "-P", *selection, patience=1 / 4))
         except BackendDown as error:
             logger.debug("%s", error)
             return {}
@@ -183,9 +183,9 @@ class SlurmBackend(QueueingBackend):
         return "SLURM_JOB_ID" in os.environ
 
     def was_deleted(self, job_id: str) -> bool:
-        selection = ["--states=all", f"--jobs={job_id}", f"--Format={answers.STOP_FORMAT}"]
+        selection = ["--states=all", f"--jobs={job_id}", f"--Format={parsing.STOP_FORMAT}"]
         with suppress(BackendDown):
-            return answers.was_cancelled(_ask("squeue", "--noheader", *selection, patience=1 / 12))
+            return parsing.was_cancelled(_ask("squeue", "--noheader", *selection, patience=1 / 12))
         return False
 
     def allocation(self) -> Allocation:
@@ -193,14 +193,14 @@ class SlurmBackend(QueueingBackend):
         job_id = environment["SLURM_JOB_ID"]
         with suppress(BackendDown):  # The booking gives a good enough end.
             details = _ask("scontrol", "--details", "show", "job", job_id, patience=1 / 3)
-        nodes = answers.granted_nodes(
+        nodes = parsing.granted_nodes(
             environment["SLURM_JOB_NODELIST"], environment["SLURM_JOB_CPUS_PER_NODE"], details
         )
-        end = answers.end_of(details) or int(environment.get("SLURM_JOB_END_TIME", 0)) or None
+        end = parsing.end_of(details) or int(environment.get("SLURM_JOB_END_TIME", 0)) or None
         return Allocation(job_id, nodes, environment["SLURMD_NODENAME"], end)
 
     def on_node(self, node: str, command: Sequence[str], request: Request) -> list[str]:
         return commands.step(node, command, request, os.environ)
 
     def is_node_fault(self, status: int, output: str) -> bool:
-        return answers.is_node_fault(output)
+        return parsing.is_node_fault(output)

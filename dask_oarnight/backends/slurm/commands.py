@@ -8,8 +8,8 @@ from dask_oarnight.backends import queueing
 from dask_oarnight.backends.base import WARNING_SIGNAL, Submission, booked_cores, hook_name, split_directives
 from dask_oarnight.backends.queueing import Machine, Option
 from dask_oarnight.errors import BadInput
+from dask_oarnight.options.request import Request
 from dask_oarnight.planning.durations import MINUTE
-from dask_oarnight.request import Request
 
 PREFIX = "#SBATCH"
 # Slurm looks at the clock now and then, and signals up to this long before it was asked to.

@@ -1,0 +1,197 @@
+"""From options and a program to a booked run, or to the preview of one."""
+
+import os
+import shutil
+import socket
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from dask_oarnight import backends, text
+from dask_oarnight.booking import dask_settings, launch_checks, preflight
+from dask_oarnight.booking.booker import Booker, submission
+from dask_oarnight.booking.receipt import receipt
+from dask_oarnight.booking.window_finder import WindowFinder
+from dask_oarnight.errors import BackendDown, BadInput, OARNightError, Refused
+from dask_oarnight.options import config, variables
+from dask_oarnight.options.request import Request, parse_option
+from dask_oarnight.planning.reservation import spans
+from dask_oarnight.runs import creation, launcher
+from dask_oarnight.runs.folder import RUN_VARIABLE, RunFolder
+from dask_oarnight.runs.program import Program
+from dask_oarnight.tracking.refresh import RunState, refresh_status
+
+
+@dataclass(frozen=True, repr=False)
+class Preview:
+    """What would be submitted."""
+
+    window: dict[str, Any]
+    job_header: str
+    script: str
+    summary: str
+
+    def job_script(self) -> str:
+        return self.script
+
+    def __repr__(self) -> str:
+        return f"<Dry run: {self.summary}>"
+
+
+def refuse_inside_a_run() -> None:
+    if RUN_VARIABLE in os.environ:
+        raise Refused("One script is one booking: a run cannot book another. Call book() from outside.")
+
+
+def open_finder(request: Request, required: bool) -> tuple[WindowFinder, list[str]]:
+    """A scout for the request as this site settles it, and what the user should know."""
+    name = backends.detect(request.backend, required)
+    finder = WindowFinder(request, name)
+    settled, notes = finder.backend.settle(request)
+    finder = finder if settled == request else WindowFinder(settled, name, finder.backend)
+    return finder, notes + finder.backend.check(settled)
+
+
+def _for_this_machine(resolved: config.Resolved) -> config.Resolved:
+    """With what Dask's configuration says of this machine's batch system, and of its nodes' disks."""
+    # A missing batch system is reported after the mistakes in the script and the options.
+    with suppress(Refused):
+        resolved = resolved.on_system(backends.detect(resolved.request.backend, not resolved.request.dry_run))
+    temporary = config.dask_config().get("temporary-directory", None)
+    if resolved.request.local_directory or not temporary:
+        return resolved
+    directory = parse_option("local_directory", temporary, "temporary-directory")
+    note = "Taken from Dask's temporary-directory: local_directory."
+    request = replace(resolved.request, local_directory=directory)
+    return replace(resolved, request=request, notes=(*resolved.notes, note))
+
+
+def _log_link(request: Request, run_id: str) -> Path | None:
+    if not request.log_directory:
+        return None
+    directory, unset = variables.expand(request.log_directory)
+    if unset:
+        raise BadInput(f"log_directory: {unset[0]} is not set here. Export it, or write the path out.")
+    return Path(os.path.expanduser(directory)) / f"oarnight-{run_id}"
+
+
+class LocalSubmission:
+    """A request that has passed every check that needs no booking."""
+
+    def __init__(
+        self,
+        resolved: config.Resolved,
+        program: Program,
+        is_running: bool = False,
+        campaign: creation.Campaign | None = None,
+        run_id: str | None = None,
+        asked: int | None = None,
+    ) -> None:
+        refuse_inside_a_run()
+        self._program, self._campaign = program, campaign
+        self._asked = asked or int(time.time())
+        self.dask_settings = config.distributed_settings()
+        resolved = _for_this_machine(resolved)
+        self.notes = preflight.check_script(program, resolved, is_running)
+        finder, notes = open_finder(preflight.check_request(resolved.request), not resolved.request.dry_run)
+        self.finder, self.request = finder, (request := finder.request)
+        self.notes += notes + launch_checks.check_python(request, finder.backend.has_foreign_nodes())
+        self._is_interface_ours = request.interface != resolved.request.interface
+        self._when = finder.when(self._asked)
+        if span := next(spans(self._when, request.walltime, finder.policy, self._asked), None):
+            preflight.check_margin(request, span.shortest)
+        self.notes += [*resolved.notes, *dask_settings.check(request, self.dask_settings)]
+        if finder.backend.real_nodes and finder.state_directory.is_relative_to("/tmp"):
+            self.notes.append(f"Nodes rarely share {finder.state_directory}. If not, set state_directory.")
+        self._path = finder.state_directory / "runs" / (run_id or creation.new_id())
+        self._log_link = _log_link(request, self._path.name)
+
+    @property
+    def run_id(self) -> str:
+        return self._path.name
+
+    def preview(self) -> Preview:
+        finder, request = self.finder, self.finder.request
+        window = finder.find(self._when)
+        job = submission(finder, self._path, request.name or self._program.stem, 1, window, dry=True)
+        header = finder.backend.header(job)
+        remarks = [
+            f"interpreter: {launcher.night_python(request)}",
+            f"script: {text.shell_line(self._program.argv)}",
+        ]
+        remarks += [
+            f"prologue: {line}" for lines in request.job_script_prologue for line in lines.splitlines()
+        ]
+        remarks += [
+            f"epilogue: {line}" for lines in request.job_script_epilogue for line in lines.splitlines()
+        ]
+        remarks += [f"note: {note}" for note in self.notes]
+        lines = [header, *(f"# {text.printable(' '.join(remark.splitlines()))}" for remark in remarks)]
+        script = "\n".join([*lines, f"exec {text.shell_line(job.command)}", ""])
+        summary = (
+            f"{text.count(window.nodes, 'node')} from {text.moment(window.start, finder.zone)} to "
+            f"{text.moment(window.end, finder.zone)} on {finder.backend.title} ({window.booking})"
+        )
+        return Preview(finder.describe(window), header, script, summary)
+
+    def book(self, may_queue: bool = True) -> RunState:
+        finder = self.finder
+        details = {
+            "asked": self._asked,
+            "backend": finder.backend.name,
+            "site": finder.site,
+            "timezone": finder.policy.calendar.timezone,
+            "directory": self._program.directory,
+            "automatic_interface": self._is_interface_ours,
+            "frontend": socket.getfqdn() if finder.backend.real_nodes else None,
+        }
+        # "auto" is settled now: a node, or a later release, might settle it otherwise.
+        policy = finder.policy.name if finder.request.policy == "auto" else finder.request.policy
+        request = replace(finder.request, policy=policy)
+        folder, notes = creation.create(
+            self._path, request, self._program, details, self.dask_settings, self._campaign
+        )
+        self.notes += notes
+        try:
+            self._link_logs(folder)
+            with folder.claim():
+                Booker(folder, folder.journal("day"), finder).book_now()
+            if not may_queue and not (attempt := folder.history().current).job_id:
+                # If a job may exist, no other site must be asked.
+                raise (BackendDown if attempt.unanswered else Refused)(
+                    f"It would have to wait. {attempt.reason}"
+                )
+        except BaseException as error:
+            self._undo(folder, error)
+            raise
+        return RunState(folder, folder.history())
+
+    def receipt(self, state: RunState) -> str:
+        return receipt(state, self.notes)
+
+    def _link_logs(self, folder: RunFolder) -> None:
+        if link := self._log_link:
+            try:
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(folder.path / "attempts")
+            except OSError as error:
+                raise BadInput(f"log_directory: cannot write in {link.parent}: {error.strerror}.") from None
+
+    def _undo(self, folder: RunFolder, cause: BaseException) -> None:
+        """Leave nothing booked; or, if a job may exist, leave the folder through which it will be found."""
+        if not isinstance(cause, Refused | BadInput) and "submitting" in folder.history().current.events:
+            folder.journal("day").record("cancelled", 1)
+            with suppress(OARNightError):
+                if job_id := refresh_status(folder).history.current.job_id:
+                    self.finder.backend.cancel(job_id)
+            if isinstance(cause, BackendDown):
+                cause.args = (
+                    f"{cause} If the job appears after all, 'oarnight cancel {folder.id}' removes it.",
+                )
+            return
+        shutil.rmtree(folder.path, ignore_errors=True)
+        with suppress(OSError):
+            if link := self._log_link:
+                link.unlink()

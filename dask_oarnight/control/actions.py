@@ -1,0 +1,177 @@
+"""Cancelling and resuming a run."""
+
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from dask_oarnight import text
+from dask_oarnight.booking import preflight, strays, triggers
+from dask_oarnight.booking.booker import Booker
+from dask_oarnight.errors import BackendDown, BadInput, Refused
+from dask_oarnight.runs import snapshot
+from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.history import LIVE, Attempt, Status
+from dask_oarnight.sites import mirror
+from dask_oarnight.tracking.observer import Observer, is_job_of
+from dask_oarnight.tracking.refresh import RunState, backend_of, refresh_status
+
+# How long a cancelled job has to stop cleanly, and how long the batch system has to remove a job.
+_CLEAN_STOP, _REMOVAL = 90, 60
+_DELETIONS = 4
+
+
+def _eventually(condition: Callable[[], object], timeout: float) -> bool:
+    give_up, pause = time.monotonic() + timeout, 0.2
+    while not condition():
+        if time.monotonic() > give_up:
+            return False
+        time.sleep(pause := min(pause * 1.3, 2))
+    return True
+
+
+def is_on_another_cluster(folder: RunFolder) -> bool:
+    return not folder.is_mirror and Observer(backend_of(folder)).is_foreign(folder.history())
+
+
+def cancel(folder: RunFolder) -> bool:
+    """Stop the run for good. Returns whether there was anything to stop."""
+    if folder.is_mirror:
+        stopped = mirror.frontend_of(folder).ask("cancel", run_id=folder.id)
+        mirror.refresh([folder])
+        return bool(stopped)
+    observer = Observer(backend_of(folder))
+    with folder.claim():
+        state = refresh_status(folder)
+        attempt, was_live = state.history.current, state.status in LIVE
+        if was_live and not state.job:
+            observer.refuse_foreign(folder, state.history)
+        if was_live:
+            journal = folder.journal("day")
+            journal.record("cancelled", attempt.number)
+            if not attempt.job_id:
+                journal.record(
+                    "vanished", attempt.number, status=Status.CANCELLED, reason="Cancelled by the user."
+                )
+    triggers.drop_hooks(observer.backend, state.history.attempts[-2:])
+    job_ids = [attempt.job["job_id"]] if attempt.job_id and attempt.status in LIVE else []
+    if attempt.submissions and not attempt.job_id:
+        job_ids = [job.id for job in observer.backend.own_jobs() if is_job_of(attempt, job)]
+    for job_id in job_ids:
+        _Removal(observer, attempt, job_id, observer.is_own(state.history)).carry_out()
+    refresh_status(folder)
+    with suppress(BackendDown), folder.claim():  # One that stays ends as soon as it starts.
+        strays.remove(folder, observer.backend)
+    return was_live or bool(job_ids)
+
+
+class _Removal:
+    """Ends one job, and never another that has its number."""
+
+    def __init__(self, observer: Observer, attempt: Attempt, job_id: str, is_own_cluster: bool) -> None:
+        self._backend, self._attempt, self._job_id = observer.backend, attempt, job_id
+        self._is_own_cluster = self._may_signal = is_own_cluster
+        self._doubt = ""
+
+    def carry_out(self) -> None:
+        if self._is_gone() or self._stop_cleanly():
+            return
+        for _ in range(_DELETIONS):
+            with suppress(BackendDown):  # What the batch system lists decides.
+                if self._may_signal:
+                    self._backend.cancel(self._job_id)
+            if _eventually(self._is_gone, _REMOVAL / _DELETIONS):
+                return
+        raise BackendDown(
+            f"{self._backend.title} has not confirmed that job {self._job_id} is gone. If it is there, it ends by "
+            f"itself when it sees the cancellation. {self._doubt}".strip()
+        )
+
+    def _stop_cleanly(self) -> bool:
+        if self._attempt.status is not Status.RUNNING:
+            return False
+        # The supervisor also finds the cancellation in the run's folder.
+        with suppress(BackendDown):
+            if self._may_signal:
+                self._backend.ask_to_stop(self._job_id)
+        return _eventually(self._is_gone, _CLEAN_STOP)
+
+    def _is_gone(self) -> bool:
+        self._may_signal = self._is_own_cluster
+        try:
+            job = self._backend.query([self._job_id])[self._job_id]
+        except BackendDown as error:
+            self._doubt = str(error)
+            return False
+        self._may_signal = is_job_of(self._attempt, job) or (self._is_own_cluster and not job.name)
+        return job.phase == "ended" or not self._may_signal
+
+
+def check_resumable(state: RunState, update_code: bool) -> None:
+    history, run_id = state.history, state.folder.id
+    waits_to_go_on = state.status is Status.QUEUED and history.previous and not history.current.unanswered
+    if state.status in LIVE and not waits_to_go_on:
+        raise Refused(f"Run {run_id} is {state.status}. Wait for it to end, or cancel it first.")
+    if state.status is Status.COMPLETED and not update_code:
+        raise Refused(f"Run {run_id} has completed. Submit its script again, or pass --update-code.")
+
+
+def resume(
+    folder: RunFolder,
+    update_code: bool = False,
+    keep_results: bool = False,
+    reservation: str | None = None,
+    failed: bool = False,
+) -> tuple[RunState, list[str]]:
+    """Book one more attempt. Returns the run's new state and what the user should know."""
+    with folder.claim():
+        state, journal = refresh_status(folder), folder.journal("day")
+        history = state.history
+        check_resumable(state, update_code)
+        waiting = state.status is Status.QUEUED
+        # The user has vouched for the results under the code that is still to run, and not under any newer.
+        keep_results |= (
+            waiting
+            and not update_code
+            and history.current.events.get("resumed", {}).get("keep_results", False)
+        )
+        booker = Booker(folder, journal)
+        if reservation:
+            booker.finder.when(int(time.time()), reservation)
+        number = history.current.number + (not waiting)
+        old_version = history.code_version(number)
+        version = old_version + update_code
+        notes = []
+        try:
+            if update_code:
+                notes = _freeze_again(folder, old_version, version)
+                fate = "kept" if keep_results else "set aside (--keep-results keeps them)"
+                notes.append(f"Today's code is frozen. Results saved so far are {fate}.")
+            journal.record(
+                "resumed",
+                number,
+                code=version,
+                keep_results=keep_results,
+                reservation=reservation,
+                failed=failed or history.failures_count_from == number > 1,
+            )
+            booker.book_now()
+        except (Refused, BadInput):
+            journal.retract()
+            if update_code:
+                shutil.rmtree(folder.code(version), ignore_errors=True)
+            raise
+    if not update_code and history.current.status is Status.FAILED and folder.request.snapshot:
+        notes.append(
+            f"This runs the code frozen on {text.moment(folder.record['created'], folder.zone)} or at the last "
+            "--update-code. After a bug fix, cancel and pass --update-code."
+        )
+    return RunState(folder, folder.history()), notes
+
+
+def _freeze_again(folder: RunFolder, old_version: int, version: int) -> list[str]:
+    program = snapshot.Snapshot(folder.code(old_version)).program
+    preflight.parse_script(program.script)
+    # Left by a resume that was killed: no attempt has run in it.
+    shutil.rmtree(folder.code(version), ignore_errors=True)
+    return snapshot.freeze(program, folder.code(version), folder.state_directory, folder.request.snapshot)

@@ -1,0 +1,72 @@
+"""Removes a finished run, and keeps what the user's script wrote in it."""
+
+import shutil
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from dask_oarnight.errors import Refused
+from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.history import LIVE, History
+from dask_oarnight.runs.snapshot import Snapshot
+from dask_oarnight.sites import mirror
+from dask_oarnight.tracking.refresh import backend_of
+
+# What we put in a run's folder. Anything else there is the user's.
+_OURS = {
+    *("attempts", "campaign", "claims", "code", "events", "results"),
+    *("dashboard-token", "dask.json", "environment", "launch", "prologue"),
+    *("fetched.json", "order.json", "shipment.tar"),
+    *("report.html", "request.json", "run.json", "tls.pem"),
+}
+
+
+def ended_at(history: History) -> float:
+    return max(
+        (event["time"] for attempt in history.attempts for event in attempt.events.values()), default=0
+    )
+
+
+def _files(top: Path) -> Iterator[Path]:
+    if top.is_symlink() or not top.is_dir():
+        yield top
+    else:
+        for entry in top.iterdir():
+            yield from _files(entry)
+
+
+def users_files(folder: RunFolder) -> set[Path]:
+    written = {Path(path) for code in folder.path.glob("code/*") for path in Snapshot(code).written_files()}
+    return written | beside_ours(folder)
+
+
+def beside_ours(folder: RunFolder) -> set[Path]:
+    return {path for entry in folder.path.iterdir() if entry.name not in _OURS for path in _files(entry)}
+
+
+def size(folder: RunFolder, without: Collection[Path]) -> int:
+    return sum(path.lstat().st_size for path in _files(folder.path) if path not in without)
+
+
+def remove(folder: RunFolder) -> str | None:
+    """Returns where the user's files went, if there were any."""
+    kept = folder.state_directory / "kept" / folder.id
+    doomed = folder.path.with_name(f".{folder.id}.removed")
+    with folder.claim():
+        history = folder.history()
+        if history.status in LIVE:
+            raise Refused(f"Run {folder.id} has just been resumed, and stays.")
+        there = mirror.frontend_of(folder).ask("remove", run_id=folder.id) if folder.is_mirror else None
+        theirs = users_files(folder)
+        if theirs:
+            kept.parent.mkdir(mode=0o700, exist_ok=True)
+        for path in theirs:
+            target = kept / path.relative_to(folder.path)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            path.rename(target)
+        folder.path.rename(doomed)
+    shutil.rmtree(doomed)
+    for attempt in [] if folder.is_mirror else history.jobs:
+        backend_of(folder).forget(attempt.job["job_id"])
+    return (
+        " and ".join([str(kept)] * bool(theirs) + [f"{folder.record['site']}:{there}"] * bool(there)) or None
+    )

@@ -1,0 +1,221 @@
+"""A node's agent: it checks the node, keeps its workers up, and brings its files home."""
+
+import asyncio
+import os
+import re
+import shutil
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from contextlib import suppress
+from multiprocessing import forkserver
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dask_oarnight.night.agent import health
+from dask_oarnight.night.common import process
+from dask_oarnight.night.common.link import Link
+from dask_oarnight.night.common.plan import Plan, scratch_notes, scratch_path
+from dask_oarnight.night.common.staging import Staging
+from dask_oarnight.options.request import STOCK_WORKER, Request
+from dask_oarnight.runs import files
+from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from dask_oarnight.night.agent.node_workers import NodeWorkers
+
+# What a nanny sets before it spawns a worker. A forked worker needs it set before the fork server starts.
+_WORKER_ENVIRONMENT = {
+    "MALLOC_TRIM_THRESHOLD_": "65536",
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "PYTHONHASHSEED": "6640",
+}
+_PRELOAD = ["dask_oarnight.night.worker.forkserver_preload"]
+# Half a second that each worker would spend otherwise, and that a script without it should not.
+_NEEDS_PANDAS = re.compile(rb"\b(pandas|dataframe|xarray)\b")
+# The fork server's socket lies two levels below, and a socket's path holds about 100 bytes.
+_LONGEST_SOCKET_FOLDER = 60
+# For the epilogue, beyond the start of the clean stop. The job's end may come first.
+_EPILOGUE_OVERTIME = 3600
+
+
+def forks_workers(request: Request) -> bool:
+    """Otherwise each worker is a command line, which starts more slowly but can take any argument."""
+    return request.nanny and request.worker_command == STOCK_WORKER and not request.worker_extra_args
+
+
+def serve_node(folder: RunFolder, attempt: int, node: str) -> None:
+    plan = Plan.read(folder, attempt)
+    scratch = plan.control_scratch if node == plan.control_node else scratch_path(folder.request, folder.id)
+    process.announce(folder, attempt, scratch)
+    stored = files.read_json(folder.path / "dask.json")
+    settings = {_canonical(key): value for key, value in stored.items()}
+    prefix = "distributed.nanny.pre-spawn-environ."
+    chosen = {key.removeprefix(prefix): value for key, value in settings.items() if key.startswith(prefix)}
+    for name, value in (_WORKER_ENVIRONMENT | chosen).items():
+        if value is not None:
+            os.environ.setdefault(name, str(value))
+    os.environ["PYTHONUNBUFFERED"] = "1"
+    method = settings.get("distributed.worker.multiprocessing-method", "forkserver")
+    # Started first, so that its imports and ours overlap.
+    has_forkserver = (
+        forks_workers(folder.request) and method == "forkserver" and _start_forkserver(folder, plan)
+    )
+    asyncio.run(_Agent(folder, attempt, plan, node, Path(scratch), has_forkserver).serve())
+
+
+def _canonical(key: str) -> str:
+    """Dask takes either spelling of a key."""
+    return key.replace("pre_spawn_environ", "pre-spawn-environ").replace(
+        "processing_method", "processing-method"
+    )
+
+
+def _start_forkserver(folder: RunFolder, plan: Plan) -> bool:
+    """Returns whether it runs. Without it, nannies spawn their workers."""
+    usual = tempfile.tempdir
+    try:
+        snapshot = Snapshot(folder.code(plan.code_version))
+        script = files.read_bytes(snapshot.frozen(snapshot.program.script))
+        forkserver.set_forkserver_preload(_PRELOAD + ["pandas"] * bool(_NEEDS_PANDAS.search(script)))
+        if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_SOCKET_FOLDER:
+            tempfile.tempdir = "/tmp"
+        forkserver.ensure_running()
+    except OSError:
+        return False
+    finally:
+        tempfile.tempdir = usual
+    return True
+
+
+def _forget_signals() -> None:
+    """A worker that is forked from the agent would otherwise pass its own SIGTERM on to it."""
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+class _NotStaged(Exception):
+    """The inputs could not be copied, which need not be the node's fault."""
+
+
+class _Agent:
+    """Serves one node for one attempt, at the supervisor's orders."""
+
+    def __init__(
+        self, folder: RunFolder, attempt: int, plan: Plan, node: str, scratch: Path, has_forkserver: bool
+    ) -> None:
+        self._folder, self._attempt, self._plan, self._node, self._scratch = (
+            folder,
+            attempt,
+            plan,
+            node,
+            scratch,
+        )
+        self._staging = Staging(scratch, node)
+        self._workers: NodeWorkers | None = None
+        self._checked = self._has_fast_network = False
+        self._has_forkserver = has_forkserver
+
+    async def serve(self) -> None:
+        link = await Link.open(self._plan.supervisor, self._folder.certificate)
+        link.send("agent", node=self._node)
+        request = self._folder.request
+        for words in scratch_notes(request):
+            link.send("note", text=words)
+        preparation = asyncio.create_task(self._prepare(link))
+        orders = asyncio.create_task(self._obey(link))
+        if request.stage_out or request.job_script_epilogue:
+            # Slurm and PBS end a job with this signal to each of its processes, and kill them later.
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, orders.cancel)
+            os.register_at_fork(after_in_child=_forget_signals)
+        await asyncio.wait([orders])
+        # Also reached when the supervisor has died: files still go home.
+        preparation.cancel()
+        if self._workers:
+            await self._workers.close()
+        is_home = self._wrap_up(link)
+        shutil.rmtree(f"{self._scratch}-dask", ignore_errors=True)
+        script_may_write = orders.cancelled() and self._node == self._plan.control_node
+        if is_home and not script_may_write:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+        link.writer.close()
+        with suppress(OSError, asyncio.TimeoutError):
+            await asyncio.wait_for(link.writer.wait_closed(), 2)
+        if not self._checked:
+            os._exit(0)  # A normal exit would wait for the thread that is still checking or copying.
+
+    async def _obey(self, link: Link) -> None:
+        async for message in link:
+            if message["op"] == "finish":
+                return
+            if self._workers:
+                self._workers.uses_fast_network = message["fast"]
+                self._workers.keep_up(message["names"], message["enforce"])
+
+    def _wrap_up(self, link: Link) -> bool:
+        """Bring files home and run the epilogue. Returns whether every named file is home."""
+        request, home = self._folder.request, Path(self._plan.directory)
+
+        def tell(notes: list[str]) -> None:
+            for words in notes:
+                link.send("note", text=words)
+
+        # Before the epilogue, which may clear the disk; and again after it, for the files that it makes.
+        delivery = self._staging.bring_home(request.stage_out, home)
+        tell(delivery.notes)
+        if request.job_script_epilogue:
+            patience = int(max(self._plan.deadline - time.time(), 0)) + _EPILOGUE_OVERTIME
+            tell(health.run_epilogue(request, self._plan.directory, self._node, patience))
+            delivery = self._staging.bring_home(request.stage_out, home)
+            tell(delivery.notes)
+        link.send("staged", unmatched=self._staging.unmatched(request.stage_out))
+        return not delivery.failures
+
+    async def _prepare(self, link: Link) -> None:
+        checks = asyncio.get_running_loop().run_in_executor(None, self._check)
+        try:
+            with process.lasting_imports():
+                from dask_oarnight.night.agent.node_workers import NodeWorkers, use_running_forkserver
+
+            gpus = await checks
+            self._checked = True
+            process.enter(self._folder, self._plan)
+            process.apply_dask_settings(self._folder)
+            if self._has_forkserver:
+                use_running_forkserver()
+            self._workers = NodeWorkers(
+                self._folder,
+                self._plan,
+                self._node,
+                link,
+                gpus,
+                forks_workers(self._folder.request),
+                self._has_fast_network,
+            )
+        except health.Unhealthy as error:
+            link.send("trouble", trouble="unhealthy", reason=str(error))
+        except _NotStaged as error:
+            link.send("trouble", trouble="broken", reason=str(error))
+        except Exception as error:
+            traceback.print_exc()
+            link.send("trouble", trouble="broken", reason=f"Dask cannot start in {sys.executable}: {error!r}")
+
+    def _check(self) -> list[str]:
+        request = self._folder.request
+        health.check_scratch(self._scratch, is_new=self._node != self._plan.control_node)
+        if request.interface and self._plan.interface_probe:
+            host, port = self._plan.interface_probe
+            self._has_fast_network = health.reaches(request.interface, (host, port))
+        gpus = health.working_gpus(request.gpus) if request.gpus else []
+        if request.health_check:
+            health.run_health_check(request.health_check, self._plan.directory, self._node)
+        try:
+            self._staging.bring_in(request.stage_in)
+        except OSError as error:
+            raise _NotStaged(f"stage_in failed: {error}") from None
+        return gpus

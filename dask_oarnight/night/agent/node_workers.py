@@ -1,0 +1,257 @@
+"""The workers of one node."""
+
+import asyncio
+import logging
+import os
+import sys
+import time
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+import dask.config
+import distributed.utils
+import psutil
+from distributed import Nanny
+from distributed.system import MEMORY_LIMIT
+
+from dask_oarnight.night.agent.preloads import Preloads
+from dask_oarnight.night.agent.sizing import WorkerSize, divide
+from dask_oarnight.night.common import joined, process
+from dask_oarnight.night.common.link import Link
+from dask_oarnight.night.common.plan import LOOPBACK, Plan
+from dask_oarnight.options import variables
+from dask_oarnight.options.request import STOCK_WORKER
+from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.tls import dask_security
+from dask_oarnight.runs.worker_names import worker_name
+
+logger = logging.getLogger("dask_oarnight.agent")
+
+_WORKER_SETUP = "dask_oarnight.night.worker.main"
+# The command line has no way to say "no limit".
+_A_YEAR = 365 * 86400
+
+
+class _FailedStart(Exception):
+    """A worker ended before it had joined the scheduler."""
+
+
+def use_running_forkserver() -> None:
+    """Keep Dask from importing, in this process too, all that the fork server has preloaded."""
+    dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
+    if hasattr(distributed.utils, "_forkserver_preload_set"):
+        distributed.utils._forkserver_preload_set = True
+    else:
+        warnings.warn("This version of Dask starts workers more slowly than it could.", stacklevel=1)
+
+
+class NodeWorkers:
+    """Keeps up the workers that the supervisor wants on this node."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        plan: Plan,
+        node: str,
+        link: Link,
+        gpus: list[str],
+        fork: bool,
+        has_fast_network: bool,
+    ) -> None:
+        self._request, self._plan, self._link, self._fork = folder.request, plan, link, fork
+        self._is_interface_ours = folder.record.get("automatic_interface", False)
+        self._has_fast_network, self.uses_fast_network = has_fast_network, False
+        self._security = dask_security(folder)
+        self._directory = f"{os.environ[process.SCRATCH]}-dask"
+        os.mkdir(self._directory, 0o700)
+        cores, granted = plan.nodes[node]
+        share = min(cores / (psutil.cpu_count(logical=False) or cores), 1)
+        memory = min(granted or int(psutil.virtual_memory().total * share), MEMORY_LIMIT)
+        is_control = node == plan.control_node
+        sizes, notes = divide(self._request, cores, memory, gpus, is_control, folder.record.get("task_size"))
+        self._sizes = {worker_name(node, index): size for index, size in enumerate(sizes)}
+        self._wanted: set[str] = set()
+        self._keepers: dict[str, asyncio.Task[None]] = {}
+        dask.config.set({"distributed.worker.http.routes": []})
+        # Workers that failed once. Dask's death_timeout also counts imports and preloads, so they go without.
+        self._unhurried: set[str] = set()
+        for words in notes:
+            link.send("note", text=words)
+        self._offer()
+
+    def _offer(self) -> None:
+        workers = {name: [size.threads, size.memory] for name, size in self._sizes.items()}
+        self._link.send("offer", workers=workers, has_fast_network=self._has_fast_network)
+
+    def keep_up(self, names: list[str], enforce: bool) -> None:
+        self._wanted = set(names) & self._sizes.keys()
+        for name, keeper in self._keepers.items():
+            if enforce and name not in self._wanted:
+                keeper.cancel()
+        # Each on its own, so that one failed start takes no other down.
+        for name in self._wanted:
+            self._start_keeper(name)
+
+    def _start_keeper(self, name: str) -> None:
+        if name in self._wanted and name not in self._keepers:
+            self._keepers[name] = keeper = asyncio.create_task(self._keep(name))
+            keeper.add_done_callback(lambda _: self._on_keeper_done(name))
+
+    def _on_keeper_done(self, name: str) -> None:
+        del self._keepers[name]
+        # The pause lets the order that follows a deliberate retirement arrive.
+        asyncio.get_running_loop().call_later(1, self._start_keeper, name)
+
+    async def _keep(self, name: str) -> None:
+        began = time.monotonic()
+        try:
+            await (self._run_nanny if self._fork else self._run_command)(name, self._sizes[name])
+        except Exception as error:
+            logger.exception("Worker %s failed", name)
+            if isinstance(error, _FailedStart) and self._deserves_another_start(name, error, began):
+                return
+            while error.__cause__ and isinstance(error.__cause__, Exception):
+                error = error.__cause__
+            self._wanted.discard(name)
+            del self._sizes[name]
+            if self._sizes:
+                self._offer()
+            else:
+                self._link.send("trouble", trouble="broken", reason=f"its workers fail with {error!r}")
+
+    def _deserves_another_start(self, name: str, error: _FailedStart, began: float) -> bool:
+        if name in self._unhurried:
+            return "Timed out trying to connect" in str(error)
+        self._unhurried.add(name)
+        if time.monotonic() - began >= self._request.death_timeout:
+            words = "A worker took longer than death_timeout to start. It was started again, with no limit."
+            self._link.send("note", text=words)
+        return True
+
+    def _environment(self, size: WorkerSize) -> dict[str, str]:
+        if size.gpu is None:
+            return {}
+        return {
+            "CUDA_VISIBLE_DEVICES": size.gpu,
+            "CUDA_DEVICE_ORDER": os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID"),
+        }
+
+    def _interface(self) -> str | None:
+        is_given_up = self._is_interface_ours and not self.uses_fast_network
+        return None if is_given_up or self._plan.supervisor[0] == LOOPBACK else self._request.interface
+
+    async def _run_nanny(self, name: str, size: WorkerSize) -> None:
+        preloads = Preloads.configured("worker").after([_WORKER_SETUP])
+        nanny = Nanny(
+            self._plan.scheduler,
+            name=name,
+            nthreads=size.threads,
+            memory_limit=size.memory,
+            local_directory=self._directory,
+            security=self._security,
+            interface=self._interface(),
+            env=self._environment(size),
+            preload=preloads.names,
+            preload_argv=preloads.arguments,
+            dashboard=False,
+            dashboard_address=f"{LOOPBACK}:0",
+        )
+        if name not in self._unhurried:
+            # Only the worker gets it: a nanny that times out leaves its half-started process behind.
+            nanny.worker_kwargs["death_timeout"] = self._request.death_timeout
+        try:
+            try:
+                await nanny
+            except Exception as error:
+                raise _FailedStart(f"{error} {error.__cause__}") from error
+            await nanny.finished()
+        finally:
+            with suppress(Exception):
+                await asyncio.shield(nanny.close(timeout=2))
+
+    def _command(self, name: str, size: WorkerSize) -> tuple[list[str], dict[str, str]]:
+        """The worker's command line, and its environment."""
+        request = self._request
+        options = {
+            "--name": name,
+            "--nthreads": size.threads,
+            "--memory-limit": size.memory,
+            "--death-timeout": request.death_timeout,
+            "--local-directory": self._directory,
+            "--interface": self._interface(),
+            "--dashboard-address": f"{LOOPBACK}:0",
+            "--tls-ca-file": self._security.tls_ca_file,
+            "--tls-cert": self._security.tls_worker_cert,
+            "--tls-key": self._security.tls_worker_key,
+        }
+        words = [str(word) for option in options.items() if option[1] for word in option]
+        if request.worker_command == STOCK_WORKER:
+            words += ["--no-dashboard", "--nanny" if request.nanny else "--no-nanny"]
+        extra = variables.split(" ".join(request.worker_extra_args))
+        preload_flags, settings = self._preloads({word.partition("=")[0] for word in extra})
+        words += [*preload_flags, *extra]
+        if name in self._unhurried:
+            words += ["--death-timeout", str(_A_YEAR)]
+        environment = os.environ | self._environment(size) | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        # These variables would win over the settings that are passed on, which already hold their values.
+        environment = {
+            variable: value
+            for variable, value in environment.items()
+            if not variable.upper().startswith("DASK_DISTRIBUTED__WORKER__PRELOAD")
+        }
+        environment["DASK_DISTRIBUTED__WORKER__HTTP__ROUTES"] = "[]"
+        with dask.config.set(settings):
+            environment["DASK_INTERNAL_INHERIT_CONFIG"] = dask.config.serialize(dask.config.config)
+        return [sys.executable, "-m", request.worker_command, self._plan.scheduler, *words], environment
+
+    def _preloads(self, user_flags: set[str]) -> tuple[list[str], dict[str, object]]:
+        """Flags and settings that run our preloads, then the user's. Any ``--preload`` hides the setting."""
+        ours = [_WORKER_SETUP, joined.__name__]
+        every = Preloads.configured("worker").after(ours)
+        is_stock = self._request.worker_command == STOCK_WORKER
+        arguments = dask.config.get("distributed.worker.preload-argv")
+        is_one_for_each = bool(arguments) and isinstance(arguments[0], list)
+        settings: dict[str, object] = (
+            {"distributed.worker.preload-argv": every.arguments} if is_one_for_each else {}
+        )
+        flags = []
+        if is_stock and self._request.nanny and "--preload-nanny" not in user_flags:
+            flags += Preloads.configured("nanny").flags("--preload-nanny", self._directory)
+        if "--preload" in user_flags:
+            flags += Preloads(ours, []).flags("--preload", self._directory)
+            return flags, settings
+        if not is_stock:
+            # Another command may add preloads of its own, which would hide the setting.
+            return flags + every.flags("--preload", self._directory), settings
+        return flags, {
+            "distributed.worker.preload": every.names,
+            "distributed.worker.preload-argv": every.arguments,
+        }
+
+    async def _run_command(self, name: str, size: WorkerSize) -> None:
+        command, environment = self._command(name, size)
+        mark = Path(self._directory, f"{name}.joined")
+        mark.unlink(missing_ok=True)
+        worker = await asyncio.create_subprocess_exec(*command, env=environment | {joined.MARK: str(mark)})
+        try:
+            code = await worker.wait()
+        finally:
+            with suppress(ProcessLookupError):
+                worker.terminate()
+                with suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(worker.wait(), 3)
+                worker.kill()
+        if not code:
+            return
+        failure = ChildProcessError(f"{self._request.worker_command} exited with status {code}")
+        if not mark.exists():
+            raise _FailedStart from failure
+        if not self._request.nanny:
+            raise failure
+        self._unhurried.add(name)
+
+    async def close(self) -> None:
+        self.keep_up([], enforce=True)
+        if self._keepers:
+            await asyncio.wait(list(self._keepers.values()), timeout=5)

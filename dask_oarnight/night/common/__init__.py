@@ -1,0 +1,1 @@
+"""What the night's processes share: the plan, and their messages."""

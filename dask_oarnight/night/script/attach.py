@@ -1,0 +1,104 @@
+"""How the script's clients and cluster object reach the supervisor's scheduler."""
+
+import asyncio
+import os
+import pickle
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from dask.utils import parse_timedelta
+from distributed import Client, Security, Worker, WorkerPlugin
+from distributed.core import rpc
+
+from dask_oarnight import text
+from dask_oarnight.night.context import Session, session
+from dask_oarnight.runs.tls import dask_security
+
+
+def warn(own: Session, words: str) -> None:
+    warnings.warn(words, stacklevel=3)
+    own.note(words)
+
+
+async def wait_for_workers(own: Session, number: int, timeout: float | str | None) -> None:
+    """Wait for ``number`` workers, or for as many as will ever come."""
+    give_up = time.monotonic() + (parse_timedelta(timeout) if timeout else float("inf"))
+    while (node_table := await asyncio.to_thread(own.ask, "roster"))["connected"] < min(
+        number, node_table["expected"]
+    ):
+        if time.monotonic() > give_up:
+            raise TimeoutError(f"Only {node_table['connected']}/{number} workers arrived after {timeout}")
+        await asyncio.sleep(0.1)
+    if node_table["connected"] < number:
+        warn(
+            own,
+            f"The script waits for {text.count(number, 'worker')}, but goes on with the {node_table['connected']} it has.",
+        )
+
+
+class _ChangeDirectory(WorkerPlugin):
+    """Moves each worker, those that start later included, to the script's working directory."""
+
+    def __init__(self, directory: str) -> None:
+        self._directory = directory
+
+    def setup(self, worker: Worker) -> None:
+        try:
+            os.chdir(self._directory)
+        except OSError:
+            if own := session():
+                own.note(
+                    f"A node lacks the script's directory, {self._directory}. Its tasks run in {os.getcwd()}."
+                )
+
+
+# Where this process last sent the workers.
+_shared_directory: str | None = None
+
+
+async def share_directory(own: Session) -> None:
+    """Have tasks run where the script is now, so that a relative path means the same to both."""
+    global _shared_directory
+    # Only the script has this variable: a task that connects moves no other worker.
+    if "DASK_DISTRIBUTED__CLIENT__SECURITY_LOADER" not in os.environ:
+        return
+    try:
+        directory = os.getcwd()
+        unchanged = directory == (_shared_directory or os.path.realpath(own.plan.directory))
+        # What tasks wrote in one node's scratch would be gone with the job.
+        if unchanged or Path(directory).is_relative_to(os.path.realpath(own.plan.control_scratch)):
+            return
+        arguments = dask_security(own.folder).get_connection_args("client")
+        async with rpc(own.plan.scheduler, connection_args=arguments) as scheduler:
+            plugin = pickle.dumps(_ChangeDirectory(directory))
+            await scheduler.register_worker_plugin(plugin=plugin, name="oarnight-directory", idempotent=False)
+        _shared_directory = directory
+    except OSError as error:
+        own.note(f"Some workers may not have followed the script to its working directory: {error}")
+
+
+_stock_wait_for_workers = Client.wait_for_workers
+
+
+def _wait_for_granted_workers(client: Client, n_workers: int, timeout: float | None = None) -> Any:
+    own = session()
+    if own and client.cluster is None and client.scheduler and client.scheduler.address == own.plan.scheduler:
+        return client.sync(wait_for_workers, own, n_workers, timeout)
+    return _stock_wait_for_workers(client, n_workers, timeout)
+
+
+def security_for(info: dict[str, Any]) -> Security | None:
+    """Dask calls this for each ``Client`` that is given an address and no credentials."""
+    own = session()
+    if not own or info["address"] != own.plan.scheduler:
+        return None
+    own.ask("roster")  # It is answered once the nodes are at work.
+    # In a thread, since this one may have an event loop of its own.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(asyncio.run, share_directory(own)).result()
+    # Dask's own method would wait until morning for a node that was not granted.
+    Client.wait_for_workers = _wait_for_granted_workers
+    return dask_security(own.folder)

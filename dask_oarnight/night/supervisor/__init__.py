@@ -1,0 +1,1 @@
+"""The process that owns the job. It imports no Dask."""

@@ -1,0 +1,95 @@
+"""The state of the job's nodes and of their workers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from dask_oarnight import text
+from dask_oarnight.night.common.staging import unmatched_notes
+
+# unreachable, unhealthy and faulty count against the node. The others may be our fault, or the environment's:
+# not started (our launch failed), broken (no worker starts) and lost.
+Trouble = Literal["unreachable", "unhealthy", "faulty", "not started", "broken", "lost"]
+_BLAMED = ("unreachable", "unhealthy", "faulty")
+
+
+@dataclass
+class NodeState:
+    name: str
+    # Threads and memory by worker name, once the node has passed its checks.
+    workers: dict[str, list[int]] = field(default_factory=dict)
+    joined: set[str] = field(default_factory=set)
+    was_linked: bool = False
+    was_ready: bool = False
+    # The patterns of stage_out that matched nothing there, once its files are home.
+    unmatched: list[str] | None = None
+    trouble: Trouble | None = None
+    reason: str = ""
+
+
+class NodeTable:
+    def __init__(self, names: Iterable[str]) -> None:
+        self.nodes = {name: NodeState(name) for name in names}
+        # None: all that the nodes offer.
+        self.wanted: set[str] | None = None
+        # Once false, nobody waits for the nodes that are still starting. They may join later.
+        self.patient = True
+
+    @property
+    def usable(self) -> list[NodeState]:
+        return [node for node in self.nodes.values() if not node.trouble]
+
+    @property
+    def any_was_ready(self) -> bool:
+        return any(node.was_ready for node in self.nodes.values())
+
+    def wanted_on(self, node: NodeState) -> list[str]:
+        return [
+            name for name in node.workers if not node.trouble and (self.wanted is None or name in self.wanted)
+        ]
+
+    def refresh(self, node: NodeState) -> None:
+        node.was_ready |= bool(node.workers) and node.joined >= set(self.wanted_on(node))
+
+    @property
+    def is_settled(self) -> bool:
+        return self.any_was_ready and (not self.patient or all(node.was_ready for node in self.usable))
+
+    @property
+    def is_starved(self) -> bool:
+        """Whether workers are wanted and offered, and yet none is there."""
+        return not any(node.joined for node in self.usable) and any(map(self.wanted_on, self.usable))
+
+    @property
+    def overdue(self) -> list[str]:
+        return [] if self.patient else [node.name for node in self.usable if not node.was_ready]
+
+    def to_blame(self, control_node: str) -> list[NodeState]:
+        """What goes wrong on every node is not the nodes' fault."""
+        sound = {node.name for node in self.nodes.values() if node.was_ready and node.trouble not in _BLAMED}
+        # The control node is not reached like the others, so it vouches for none of them, if there are several.
+        reachable = bool(sound - {control_node}) or len(self.nodes) == 2
+        return [
+            node
+            for node in self.nodes.values()
+            if sound and node.trouble in _BLAMED and (reachable or node.trouble != "unreachable")
+        ]
+
+    def staging_notes(self, attempt: int) -> list[str]:
+        """What ``stage_out`` did not bring home."""
+        silent = [node.name for node in self.nodes.values() if node.workers and node.unmatched is None]
+        if silent:
+            return [
+                f"stage_out: files of attempt {attempt} may be missing, since these nodes ended before they had "
+                f"brought theirs home: {text.some_of(silent, 20)}."
+            ]
+        return unmatched_notes([node.unmatched for node in self.nodes.values() if node.unmatched is not None])
+
+    def summary(self) -> dict[str, Any]:
+        counted = [node for node in self.usable if node.was_ready or self.patient]
+        return {
+            "workers": {name: size for node in self.usable for name, size in node.workers.items()},
+            "scaled": self.wanted is not None,
+            "connected": sum(len(node.joined) for node in self.usable),
+            "expected": sum(len(self.wanted_on(node)) for node in counted),
+        }

@@ -1,0 +1,95 @@
+"""What a supervisor has done outside its job: telling the user, and having the next job booked."""
+
+import asyncio
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+from dask_oarnight.backends.base import Backend
+from dask_oarnight.booking import backlog, strays, triggers
+from dask_oarnight.errors import DamagedRun
+from dask_oarnight.night.supervisor.children import Child, Children, settled
+from dask_oarnight.runs import files
+from dask_oarnight.runs.folder import RunFolder, scan
+from dask_oarnight.runs.history import Status
+from dask_oarnight.tracking.refresh import is_in_backlog
+
+_BOOKER_PATIENCE = 420
+
+
+class Rebooking:
+    """Each runs in a process of its own, so that none can hang or harm the supervisor."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        attempt: int,
+        backend: Backend,
+        children: Children,
+        note: Callable[[str], None],
+    ) -> None:
+        self._folder, self._attempt, self._backend = folder, attempt, backend
+        self._children, self._note = children, note
+        self._notifiers: list[Child] = []
+
+    async def at_start(self) -> None:
+        self._notify()
+        # Time for the batch system's hook to show that it works, and for the workers to start in peace.
+        await asyncio.sleep(5)
+        await self.wake_booker()
+
+    async def at_end(self, job_goes_on: bool) -> None:
+        self._notify()
+        await self.wake_booker()
+        if (history := self._folder.history()).status is not Status.QUEUED and not job_goes_on:
+            triggers.drop_hooks(self._backend, [history.attempt(self._attempt)])
+        await settled([notifier.exit for notifier in self._notifiers], 60)
+
+    def _notify(self) -> None:
+        if self._folder.request.notify:
+            command = [
+                sys.executable,
+                "-m",
+                "dask_oarnight.night",
+                "notify",
+                str(self._folder),
+                str(self._attempt),
+            ]
+            self._notifiers.append(
+                self._children.start(command, self._folder.logs(self._attempt) / "supervisor.log")
+            )
+
+    async def wake_booker(self) -> None:
+        """Have the backlog booked, unless the batch system's hook is known to do it."""
+        folder = self._folder
+        frontend = folder.record["frontend"]
+        if frontend and await asyncio.to_thread(self._needs_booker):
+            log = folder.logs(self._attempt) / "booker.log"
+            for pause in (0, 2):  # ssh fails in passing too.
+                await asyncio.sleep(pause)
+                with suppress(OSError):
+                    booker = self._children.start(triggers.wake_command(self._backend, folder), log)
+                    if not await settled([booker.exit], _BOOKER_PATIENCE):
+                        break
+                    if booker.exit.result() == 0:
+                        return
+            self._note(
+                f"Could not reach {frontend} to book what waits ({files.tail(log, 1)}). Run 'oarnight deploy'."
+            )
+
+    def _needs_booker(self) -> bool:
+        attempt, history = self._folder.attempt(self._attempt), self._folder.history()
+        if history.premature:
+            return True
+        files.see_new_files(attempt)
+        if os.path.lexists(attempt / backlog.HOOK_MARK):
+            return False
+        return strays.are_possible(history) or self._has_backlog()
+
+    def _has_backlog(self) -> bool:
+        for other in scan(self._folder.state_directory):
+            with suppress(DamagedRun):
+                if is_in_backlog(other.history()) and not other.is_mirror:
+                    return True
+        return False

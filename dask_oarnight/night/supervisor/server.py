@@ -1,0 +1,273 @@
+"""The supervisor's end of the links: it keeps the roster, and answers the job's other processes."""
+
+import asyncio
+import asyncio.sslproto
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from dask_oarnight import text
+from dask_oarnight.night.common.link import LONGEST_MESSAGE, Link, Message, tls
+from dask_oarnight.night.common.plan import LOOPBACK
+from dask_oarnight.night.supervisor.children import settled
+from dask_oarnight.night.supervisor.fast_network import FastNetwork
+from dask_oarnight.night.supervisor.node_table import NodeState, NodeTable, Trouble
+from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.history import Status
+from dask_oarnight.runs.worker_names import node_of
+
+# Once one node is at work, the script waits this long for the others.
+STRAGGLER_WAIT = 20
+# A first import over a cold NFS can take this long, so it is only worth a warning.
+_SLOW_START = 300
+_STARVATION = 30
+
+
+class Owner(Protocol):
+    def note(self, words: str) -> None: ...
+    def node_failed(self, node: NodeState) -> None: ...
+    def stop(self, status: Status, reason: str, requested: bool = False) -> None: ...
+    def abort(self, status: Status, reason: str) -> None: ...
+
+
+@dataclass
+class _Stoppable:
+    """A process that runs ``on_interrupt`` callbacks, or the scheduler on behalf of the workers."""
+
+    link: Link
+    # Whether any callback ran; and that the process has nothing more to save.
+    heard: "asyncio.Future[bool]"
+    drained: "asyncio.Future[bool]"
+
+
+class SupervisorServer:
+    def __init__(self, owner: Owner, folder: RunFolder, node_table: NodeTable) -> None:
+        self._owner, self._folder, self.node_table = owner, folder, node_table
+        self._loop = asyncio.get_running_loop()
+        self._agents: dict[str, Link] = {}
+        self._stoppables: list[_Stoppable] = []
+        self._scheduler: Link | None = None
+        self._dashboard: Message = {}
+        self._settled = asyncio.Event()
+        self._starvation: asyncio.TimerHandle | None = None
+        self._stop_order: Message | None = None
+        self._closing = False
+        self._flushed: asyncio.Future[bool] = self._loop.create_future()
+        chosen = folder.request.interface if folder.record.get("automatic_interface") else None
+        self.fast_network = FastNetwork(chosen, owner.note, self._direct_all)
+        self._began, self._first_start = self._loop.time(), 0.0
+        # The script has got as far as its cluster.
+        self.script_called = asyncio.Event()
+        # Per node: it has been checked and staged, or never will be.
+        self.prepared = {name: asyncio.Event() for name in node_table.nodes}
+
+    async def listen(self, host: str) -> list[Any]:
+        # asyncio would keep a buffer of 256 KiB for each node's link.
+        asyncio.sslproto.SSLProtocol.max_size = 2**15  # type: ignore[attr-defined, unused-ignore]
+        context = tls(self._folder.certificate, server=True)
+        self._server = await asyncio.start_server(
+            self._serve, host, 0, ssl=context, limit=LONGEST_MESSAGE, backlog=1024
+        )
+        self._loop.call_later(_SLOW_START, self._warn_of_slow_nodes)
+        return [host, self._server.sockets[0].getsockname()[1]]
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        link = Link(reader, writer)
+        first = await link.receive() or {"op": None}
+        if first["op"] == "agent":
+            await self._serve_agent(link, self.node_table.nodes[first["node"]])
+        elif first["op"] == "scheduler":
+            self._dashboard = first["dashboard"]
+            await self._serve_scheduler(link)
+        elif first["op"] == "listener":
+            await self._serve_stoppable(link, lambda message: None)
+        elif first["op"] == "dashboard":
+            with suppress(OSError, KeyError):
+                await link.splice(*await asyncio.open_connection(LOOPBACK, self._dashboard["port"]))
+        elif first["op"]:
+            link.send("answer", **await self._answer(first))
+        writer.close()
+
+    async def _answer(self, question: Message) -> Message:
+        if question["op"] == "note":
+            self._owner.note(question["text"])
+        elif question["op"] == "interrupt":
+            self._owner.stop(
+                Status.INTERRUPTED, f"The run asked to stop: {question['reason']}", requested=True
+            )
+        elif question["op"] == "scale":
+            self.node_table.wanted = None if question["names"] is None else set(question["names"])
+            for node in self.node_table.usable:
+                self._direct(node, enforce=question["enforce"])
+            self._changed()
+        elif question["op"] == "stopping":
+            return {"stopping": self._stop_order is not None}
+        else:
+            self.script_called.set()
+            await self._settled.wait()
+            return self.node_table.summary() | {"dashboard": self._dashboard}
+        return {}
+
+    async def _serve_agent(self, link: Link, node: NodeState) -> None:
+        self._agents[node.name], node.was_linked = link, True
+        if self._closing:
+            link.send("finish")
+        async for message in link:
+            if message["op"] == "offer":
+                node.workers = message["workers"]
+                if not self.fast_network.admits(node.name, message["has_fast_network"]):
+                    self.fail_node(node, "broken", "it came late, and cannot reach the network of the others")
+                self.prepared[node.name].set()
+                self._direct(node)
+                self._changed(node)
+            elif message["op"] == "note":
+                self._owner.note(message["text"])
+            elif message["op"] == "staged":
+                node.unmatched = message["unmatched"]
+            elif message["op"] == "trouble":
+                self.fail_node(node, message["trouble"], message["reason"])
+        del self._agents[node.name]
+        self.fail_node(node, "lost", "its agent died, or the node is cut off from the network")
+
+    async def _serve_scheduler(self, link: Link) -> None:
+        def handle(message: Message) -> None:
+            node = self.node_table.nodes.get(message.get("node") or node_of(message.get("worker")))
+            if message["op"] == "flushed":
+                self._flushed.set_result(True)
+            elif message["op"] == "note":
+                self._owner.note(message["text"])
+            elif node and message["op"] == "faulty":
+                self.fail_node(node, "faulty", message["reason"])
+            elif node and message["op"] == "retired":
+                self._direct(node)
+            elif node:
+                (node.joined.add if message["op"] == "joined" else node.joined.discard)(message["worker"])
+                self._changed(node)
+
+        self._scheduler = link
+        self._direct_all()
+        await self._serve_stoppable(link, handle)
+        self._scheduler = None
+
+    async def _serve_stoppable(self, link: Link, handle: Callable[[Message], None]) -> None:
+        peer = _Stoppable(link, self._loop.create_future(), self._loop.create_future())
+        self._stoppables.append(peer)
+        if self._stop_order:
+            link.send("stop", **self._stop_order)
+        async for message in link:
+            if message["op"] == "heard":
+                peer.heard.set_result(message["callbacks"] > 0)
+            elif message["op"] == "drained":
+                peer.drained.set_result(True)
+            else:
+                handle(message)
+        for future in (peer.heard, peer.drained):
+            if not future.done():
+                future.set_result(False)
+        if not self._stop_order:
+            self._stoppables.remove(peer)
+
+    def _direct_all(self) -> None:
+        for node in self.node_table.usable:
+            self._direct(node)
+
+    def _direct(self, node: NodeState, enforce: bool = True) -> None:
+        """Tell the node's agent which workers to keep up; with ``enforce``, also to stop the others."""
+        if (
+            self._scheduler
+            and node.workers
+            and not self._stop_order
+            and self.fast_network.is_used is not None
+            and (link := self._agents.get(node.name))
+        ):
+            link.send(
+                "workers",
+                names=self.node_table.wanted_on(node),
+                enforce=enforce,
+                fast=self.fast_network.is_used,
+            )
+
+    def _changed(self, node: NodeState | None = None) -> None:
+        node_table = self.node_table
+        if self.fast_network.is_used is None and all(usable.workers for usable in node_table.usable):
+            self.fast_network.choose()
+        if node and not node.was_ready:
+            first = not node_table.any_was_ready
+            node_table.refresh(node)
+            if first and node.was_ready:
+                self._first_start = self._loop.time() - self._began
+                self._loop.call_later(STRAGGLER_WAIT, self._stop_waiting)
+        if not self._settled.is_set() and node_table.is_settled:
+            self._settled.set()
+        if not node_table.is_starved and self._starvation:
+            self._starvation.cancel()
+            self._starvation = None
+        elif not self._starvation and node_table.is_starved and node_table.any_was_ready:
+            # Workers that restart may be as slow as the first ones.
+            patience = max(_STARVATION, round(3 * self._first_start))
+            reason = f"No worker has been connected for {patience} s. See the nodes' logs."
+            self._starvation = self._loop.call_later(patience, self._owner.abort, Status.INTERRUPTED, reason)
+
+    def _stop_waiting(self) -> None:
+        self.node_table.patient = False
+        self._changed()
+
+    def _warn_of_slow_nodes(self) -> None:
+        if slow := [node.name for node in self.node_table.usable if not node.was_ready]:
+            self._owner.note(
+                f"Still starting after {text.duration(_SLOW_START)}: {text.some_of(slow)}. The run waits for them."
+            )
+
+    def is_linked(self, node: NodeState) -> bool:
+        return node.name in self._agents
+
+    def fail_node(self, node: NodeState, trouble: Trouble, reason: str) -> None:
+        if node.trouble or self._closing:
+            return
+        node.trouble, node.reason = trouble, reason
+        self.prepared[node.name].set()
+        # The scheduler is moving a faulty node's results elsewhere, and will say when it is done.
+        self._direct(node, enforce=trouble != "faulty")
+        if self._scheduler and trouble != "faulty":
+            self._scheduler.send("drop", node=node.name)
+        self._owner.node_failed(node)
+        self._changed()
+
+    def order_stop(self, patience: float) -> None:
+        """Start no more tasks, run the callbacks, and give running tasks ``patience`` seconds to finish."""
+        self._stop_order = {"patience": patience}
+        for peer in self._stoppables:
+            peer.link.send("stop", **self._stop_order)
+
+    async def drained(self, timeout: float) -> None:
+        await settled([peer.drained for peer in self._stoppables], timeout)
+
+    async def callbacks_ran(self) -> bool:
+        answers = [peer.heard for peer in self._stoppables]
+        return not await settled(answers, 5) or any(answer.result() for answer in answers)
+
+    def dismiss_agents(self) -> None:
+        for link in self._agents.values():
+            link.send("finish")
+
+    async def agents_gone(self) -> None:
+        """An agent's last messages can arrive a moment after its command has ended."""
+        give_up = self._loop.time() + 1
+        while self._agents and self._loop.time() < give_up:
+            await asyncio.sleep(0.02)
+
+    def dismiss_scheduler(self) -> None:
+        if self._scheduler:
+            self._scheduler.writer.close()
+
+    def let_nodes_go(self) -> None:
+        """From now on a node's end is no news."""
+        self._closing = True
+
+    async def close_books(self) -> None:
+        """Let the nodes go, and have the scheduler write its last figures."""
+        self.let_nodes_go()
+        if self._scheduler:
+            self._scheduler.send("flush")
+            await settled([self._flushed], 5)

@@ -1,0 +1,61 @@
+"""Preloaded in each worker: its log, its frozen imports, and its part in the clean stop."""
+
+import asyncio
+import os
+import time
+from contextlib import suppress
+from typing import Any
+
+from distributed import Worker
+from distributed.core import Status
+
+from dask_oarnight.night import checkpoint
+from dask_oarnight.night.common import process
+from dask_oarnight.night.context import session
+from dask_oarnight.runs.files import private_opener
+
+
+def dask_setup(worker: Worker) -> None:
+    own = session()
+    assert own
+    with suppress(OSError):
+        path = own.folder.logs(own.attempt) / f"worker-{worker.name}.log"
+        log = private_opener(str(path), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        os.close(log)
+    process.unbuffer_output()
+    process.enter(own.folder, own.plan)
+    # TLS does not cover HTTP, and other users of the node share its loopback.
+    worker.http_server.stop()
+    process.hush_closed_connections()
+
+    def current_task() -> Any:
+        with suppress(AttributeError, KeyError):
+            return worker.get_current_task()
+        return None
+
+    own.current_owner = current_task
+    own.live_owners = lambda: {None, *worker.active_keys.copy()}
+    own.is_listening = own.is_worker = True
+    callbacks: list[asyncio.Future[None]] = []
+
+    def stop() -> int:
+        # In this state a worker starts no task, and still serves its results.
+        worker.status = Status.closing_gracefully
+        loop = asyncio.get_running_loop()
+        callbacks.extend(loop.run_in_executor(None, own.run_callback, due) for due in own.begin_stop())
+        return len(callbacks)
+
+    async def drain(patience: float) -> None:
+        give_up = time.monotonic() + patience
+        await asyncio.gather(*callbacks)
+        # A task that was called back may need the whole margin to save its state.
+        while worker.active_keys and (callbacks or time.monotonic() < give_up):
+            await asyncio.sleep(0.05)
+
+    async def reused() -> int:
+        await asyncio.to_thread(checkpoint.flush_logs)
+        return checkpoint.reused()
+
+    worker.handlers.update(oarnight_stop=stop, oarnight_drain=drain, oarnight_reused=reused)

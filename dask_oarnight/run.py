@@ -1,0 +1,157 @@
+"""``Run``: the user's handle on a run."""
+
+import html
+import time
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dask_oarnight import text
+from dask_oarnight.booking import backlog
+from dask_oarnight.control import actions
+from dask_oarnight.errors import OARNightError, Refused, WaitTimeout
+from dask_oarnight.options import config
+from dask_oarnight.runs import files
+from dask_oarnight.runs import folder as folders
+from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.history import LIVE, Status
+from dask_oarnight.runs.tls import dask_security
+from dask_oarnight.sites import mirror
+from dask_oarnight.tracking.refresh import RunState, is_in_backlog, read_status, refresh_status
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+
+class Watcher:
+    """Follows a run by reading its folder often, and asking the batch system less and less often."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._state = refresh_status(folder)
+        self._since = self._asked = self._booked = time.monotonic()
+
+    def poll(self) -> RunState:
+        now = time.monotonic()
+        if now - self._asked > min(2 + (now - self._since) / 20, 20 if self._folder.is_mirror else 60):
+            self._asked, self._state = now, refresh_status(self._folder)
+        else:
+            self._state.reread()
+        # Someone is on the submitting host after all, so a waiting run need not depend on a route.
+        if now - self._booked > 20 and not self._folder.is_mirror and is_in_backlog(self._state.history):
+            self._booked = now
+            with suppress(OARNightError):
+                self._state = backlog.book_waiting(self._folder)
+        return self._state
+
+    def pause(self) -> None:
+        time.sleep(min(0.1 + (time.monotonic() - self._since) / 200, 1))
+
+
+def live_cluster(folder: RunFolder) -> dict[str, Any]:
+    """The addresses of the running attempt."""
+    if folder.is_mirror:
+        raise Refused(
+            f"Run {folder.id} is at {folder.record['site']}. Connect to it from that site's frontend."
+        )
+    state = read_status(folder)
+    if state.status is not Status.RUNNING:
+        raise Refused(f"Run {folder.id} is {state.status}: it has a cluster only while it is RUNNING.")
+    return state.history.current.job
+
+
+class Run:
+    """A booked script, over all of its attempts. Get one from ``OARNightCluster.book`` or ``Run.get``."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+
+    @classmethod
+    def get(cls, id_or_name: str) -> "Run":
+        """The run with this id or unique prefix, the newest with this name, or the ``"last"`` one."""
+        return cls(folders.find(config.state_directory(), id_or_name))
+
+    @classmethod
+    def all(cls) -> list["Run"]:
+        """Every run, newest first."""
+        return [cls(folder) for folder in folders.newest_first(config.state_directory())]
+
+    @property
+    def id(self) -> str:
+        """The run's id."""
+        return self._folder.id
+
+    @property
+    def directory(self) -> Path:
+        """The run's folder."""
+        return self._folder.path
+
+    @property
+    def status(self) -> Status:
+        """The status, read afresh. It compares equal to its name, such as ``"COMPLETED"``."""
+        return (refresh_status if self._folder.is_mirror else read_status)(self._folder).status
+
+    def wait(self, timeout: float | timedelta | None = None) -> Status:
+        """Return the final status, after all attempts. Raise ``TimeoutError`` after ``timeout`` seconds."""
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        give_up = None if seconds is None else time.monotonic() + seconds
+        watcher = Watcher(self._folder)
+        while (status := watcher.poll().status) in LIVE:
+            if give_up is not None and time.monotonic() >= give_up:
+                raise WaitTimeout(
+                    f"Run {self.id} is still {status} after {timeout} s. It goes on; wait again."
+                )
+            watcher.pause()
+        return status
+
+    def logs(self) -> str:
+        """What the script printed, over all attempts."""
+        if self._folder.is_mirror:
+            mirror.refresh([self._folder], logs="script.log")
+        logs = [
+            self._folder.logs(attempt.number) / "script.log" for attempt in self._folder.history().attempts
+        ]
+        for log in logs:
+            files.see_new_files(log.parent)
+        return "".join(log.read_text("utf-8", "replace") for log in logs if log.exists())
+
+    def cancel(self) -> None:
+        """Stop the run, cleanly if it is running. Nothing is booked again."""
+        actions.cancel(self._folder)
+
+    def resume(self) -> "Run":
+        """Book a new attempt of this run, which reuses its saved results."""
+        if self._folder.is_mirror:
+            mirror.resume(self._folder, update_code=False)
+        else:
+            actions.resume(self._folder)
+        return self
+
+    def connect(self) -> "Client":
+        """A ``Client`` on the running cluster."""
+        from distributed import Client
+
+        return Client(live_cluster(self._folder)["scheduler"], security=dask_security(self._folder))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Run) and other.directory == self.directory
+
+    def __hash__(self) -> int:
+        return hash(self.directory)
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id} {self._folder.record['name']!r}: {read_status(self._folder).status}>"
+
+    def _repr_html_(self) -> str:
+        state, zone = read_status(self._folder), self._folder.zone
+        rows = [("Status", f"{state.status} {state.history.reason or ''}")]
+        for attempt in state.history.jobs:
+            window = f"{text.moment(attempt.start or 0, zone)} to {text.moment(attempt.end or 0, zone)}"
+            rows.append((f"Attempt {attempt.number}", f"job {attempt.job_id}, {attempt.status}, {window}"))
+        rows += [*(("Warning", note) for note in state.history.notes), ("Folder", str(self.directory))]
+        cells = "".join(
+            f'<tr><th>{label}</th><td style="text-align:left">{html.escape(value)}</td></tr>'
+            for label, value in rows
+        )
+        return f"<table><caption>Run {self.id}: {html.escape(self._folder.record['name'])}</caption>{cells}</table>"

@@ -1,0 +1,1 @@
+"""Bringing runs up to date with the batch system."""

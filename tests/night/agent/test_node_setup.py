@@ -1,0 +1,59 @@
+"""A node's checks, where its scratch goes, and the scheduler's address."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+from tornado.netutil import bind_sockets
+
+from dask_oarnight.errors import OARNightError
+from dask_oarnight.night.agent import health
+from dask_oarnight.night.common import plan
+from dask_oarnight.options.request import Request
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux can hold a port for another socket")
+def test_the_schedulers_port_is_held_until_it_listens():
+    port = int(plan.scheduler_address(Request(), "127.0.0.1").rpartition(":")[2])
+    with socket.socket() as rival, pytest.raises(OSError, match="in use"):
+        rival.bind(("127.0.0.1", port))
+    with bind_sockets(port, "127.0.0.1")[0], socket.create_connection(("127.0.0.1", port)) as client:
+        assert client.getpeername()[1] == port
+
+
+def test_an_unknown_interface_names_those_that_exist():
+    with pytest.raises(OARNightError, match=r"no IPv4 interface 'ib9'. It has .*lo"):
+        plan.scheduler_address(Request(interface="ib9"), "192.0.2.1")
+
+
+def test_checks_that_hang_or_cannot_run_make_a_node_unhealthy(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    with pytest.raises(health.Unhealthy, match="cannot be written: Not a directory"):
+        health.check_scratch(tmp_path / "file/scratch", is_new=True)
+    monkeypatch.setattr(health, "_CHECK_TIMEOUT", 0.1)
+    with pytest.raises(health.Unhealthy, match="gave no answer"):
+        health.run_health_check("sleep 60", str(tmp_path), "node")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(health.Unhealthy, match="nvidia-smi cannot run"):
+        health.working_gpus(1)
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Tesla'")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    with pytest.raises(health.Unhealthy, match="only 1 of its 2 GPUs"):
+        health.working_gpus(2)
+
+
+def test_a_forked_worker_need_not_read_the_systems_certificates():
+    """The fork server relies on a private function of Tornado for that."""
+    worker = """
+import asyncio, socket, ssl
+import dask_oarnight.night.worker.forkserver_preload
+from tornado.iostream import SSLIOStream
+
+async def open_stream():
+    SSLIOStream(socket.socket()).close()
+
+ssl.SSLContext.load_default_certs = lambda *_: print("read them again")
+asyncio.run(open_stream())
+"""
+    assert subprocess.check_output([sys.executable, "-c", worker], text=True) == ""
