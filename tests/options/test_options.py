@@ -39,7 +39,7 @@ def section(line):
 
 
 def test_the_packaged_yaml_holds_each_option_with_its_default():
-    packaged = yaml.safe_load(Path(dask_oarnight.__file__).with_name("oarnight.yaml").read_text())
+    packaged = yaml.safe_load(Path(config.__file__).with_name("oarnight.yaml").read_text())
     defaults = json.loads(json.dumps(Request().to_json())) | {"nodes": 1, "sites": {}}
     assert packaged["jobqueue"]["oarnight"] == {
         name.replace("_", "-"): defaults[name] for name in [*OPTIONS, "sites"]
