@@ -147,7 +147,7 @@ class OARNightCluster(JobQueueCluster):
             scheduler=self._scheduler_spec(own),
             worker={"cls": OARNightJob, "options": {}},
             security=dask_security(own.folder),
-            name=own.folder.record["name"],
+            name=own.folder.record.name,
             **arguments,
         )
         if not self.called_from_running_loop:
@@ -215,7 +215,7 @@ class OARNightCluster(JobQueueCluster):
     def job_name(self) -> str:
         if self._preview:
             return self._job_name
-        return str(self._session.folder.history().attempt(self._session.attempt).job.get("job_name"))
+        return str(self._session.folder.history().attempt(self._session.attempt).job_name)
 
     @property
     def loop(self) -> Any:

@@ -15,9 +15,9 @@ from dask_oarnight.errors import BackendDown
 from dask_oarnight.run import Watcher
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.history import LIVE, Status
+from dask_oarnight.runs.states import LIVE, Status
 from dask_oarnight.sites import mirror
-from dask_oarnight.tracking.refresh import RunState
+from dask_oarnight.tracking.state import RunState
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -67,10 +67,10 @@ def _progress(state: RunState) -> Iterator["RenderableType"]:
         clock = f"starts in {text.duration(state.start - now)}"
     else:
         clock = "waiting to start" if state.status in LIVE else "ended"
-    yield Text(text.printable(f"{state.folder.id} {state.folder.record['name']}: {state.status}, {clock}"))
+    yield Text(text.printable(f"{state.folder.id} {state.folder.record.name}: {state.status}, {clock}"))
     if state.status is Status.RUNNING:
         grid = Table.grid(padding=(0, 1))
-        for kind, (done, total) in state.folder.progress(attempt.number).get("kinds", {}).items():
+        for kind, (done, total) in state.folder.progress(attempt.number).kinds.items():
             grid.add_row(
                 Text(f"  {text.printable(kind)[:24]}"),
                 ProgressBar(total or 1, done, width=30),
@@ -168,7 +168,7 @@ def follow_to_end(folder: RunFolder) -> int:
 
     def script_logs(state: RunState) -> list[Path]:
         copier.update(state)
-        return [folder.logs(attempt.number) / "script.log" for attempt in state.history.attempts]
+        return [folder.log(attempt.number, "script") for attempt in state.history.attempts]
 
     try:
         state = follow(folder, script_logs)

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from dask_oarnight import text
 from dask_oarnight.booking import backlog
@@ -14,11 +14,14 @@ from dask_oarnight.errors import OARNightError, Refused, WaitTimeout
 from dask_oarnight.options import config
 from dask_oarnight.runs import files
 from dask_oarnight.runs import folder as folders
+from dask_oarnight.runs.events import Started
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.history import LIVE, Status
+from dask_oarnight.runs.next_step import is_in_backlog
+from dask_oarnight.runs.states import LIVE, Status
 from dask_oarnight.runs.tls import dask_security
 from dask_oarnight.sites import mirror
-from dask_oarnight.tracking.refresh import RunState, is_in_backlog, read_status, refresh_status
+from dask_oarnight.tracking.refresh import read_status, refresh_status
+from dask_oarnight.tracking.state import RunState
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -39,7 +42,11 @@ class Watcher:
         else:
             self._state.reread()
         # Someone is on the submitting host after all, so a waiting run need not depend on a route.
-        if now - self._booked > 20 and not self._folder.is_mirror and is_in_backlog(self._state.history):
+        if (
+            now - self._booked > 20
+            and not self._folder.is_mirror
+            and is_in_backlog(self._state.history, time.time())
+        ):
             self._booked = now
             with suppress(OARNightError):
                 self._state = backlog.book_waiting(self._folder)
@@ -49,16 +56,15 @@ class Watcher:
         time.sleep(min(0.1 + (time.monotonic() - self._since) / 200, 1))
 
 
-def live_cluster(folder: RunFolder) -> dict[str, Any]:
+def live_cluster(folder: RunFolder) -> Started:
     """The addresses of the running attempt."""
     if folder.is_mirror:
-        raise Refused(
-            f"Run {folder.id} is at {folder.record['site']}. Connect to it from that site's frontend."
-        )
+        raise Refused(f"Run {folder.id} is at {folder.record.site}. Connect to it from that site's frontend.")
     state = read_status(folder)
-    if state.status is not Status.RUNNING:
+    started = state.history.current.started
+    if state.status is not Status.RUNNING or not started:
         raise Refused(f"Run {folder.id} is {state.status}: it has a cluster only while it is RUNNING.")
-    return state.history.current.job
+    return started
 
 
 class Run:
@@ -109,9 +115,7 @@ class Run:
         """What the script printed, over all attempts."""
         if self._folder.is_mirror:
             mirror.refresh([self._folder], logs="script.log")
-        logs = [
-            self._folder.logs(attempt.number) / "script.log" for attempt in self._folder.history().attempts
-        ]
+        logs = [self._folder.log(attempt.number, "script") for attempt in self._folder.history().attempts]
         for log in logs:
             files.see_new_files(log.parent)
         return "".join(log.read_text("utf-8", "replace") for log in logs if log.exists())
@@ -132,7 +136,7 @@ class Run:
         """A ``Client`` on the running cluster."""
         from distributed import Client
 
-        return Client(live_cluster(self._folder)["scheduler"], security=dask_security(self._folder))
+        return Client(live_cluster(self._folder).scheduler, security=dask_security(self._folder))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Run) and other.directory == self.directory
@@ -141,7 +145,7 @@ class Run:
         return hash(self.directory)
 
     def __repr__(self) -> str:
-        return f"<Run {self.id} {self._folder.record['name']!r}: {read_status(self._folder).status}>"
+        return f"<Run {self.id} {self._folder.record.name!r}: {read_status(self._folder).status}>"
 
     def _repr_html_(self) -> str:
         state, zone = read_status(self._folder), self._folder.zone
@@ -154,4 +158,6 @@ class Run:
             f'<tr><th>{label}</th><td style="text-align:left">{html.escape(value)}</td></tr>'
             for label, value in rows
         )
-        return f"<table><caption>Run {self.id}: {html.escape(self._folder.record['name'])}</caption>{cells}</table>"
+        return (
+            f"<table><caption>Run {self.id}: {html.escape(self._folder.record.name)}</caption>{cells}</table>"
+        )

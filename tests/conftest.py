@@ -32,7 +32,7 @@ def local(tmp_path):
     """A user of the local back end."""
     from support.site import local_site
 
-    from dask_oarnight.runs.history import LIVE
+    from dask_oarnight.runs.states import LIVE
 
     site = local_site(tmp_path)
     yield site

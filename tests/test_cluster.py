@@ -242,7 +242,7 @@ def test_an_unhealthy_node_and_one_that_kills_its_workers_cost_the_script_nothin
     run = local.submit(script, "--nodes", 3, "--health-check", check)
 
     def troubles():
-        return {node["host"]: node["reason"] for node in local.folder(run).history().current.node_troubles}
+        return {node.host: node.reason for node in local.folder(run).history().current.node_troubles}
 
     until(lambda: len(troubles()) == 2, what=local.account)
     local.write("retired")

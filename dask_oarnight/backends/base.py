@@ -18,7 +18,7 @@ from dask_oarnight.errors import BackendDown, BadInput, NoRoom, Refused
 from dask_oarnight.options.request import Request
 from dask_oarnight.planning.calendar import Period
 from dask_oarnight.planning.slots import Availability
-from dask_oarnight.runs.history import Status
+from dask_oarnight.runs.states import Status
 
 logger = logging.getLogger("dask_oarnight")
 
@@ -144,7 +144,7 @@ class Allocation:
     here: str
     # None where only the booking tells.
     end: float | None
-    details: Mapping[str, object] = field(default_factory=dict)
+    details: Mapping[str, list[str]] = field(default_factory=dict)
 
 
 class Backend(ABC):

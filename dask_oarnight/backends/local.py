@@ -18,7 +18,8 @@ from dask_oarnight.options.request import Request
 from dask_oarnight.planning.calendar import Period
 from dask_oarnight.planning.slots import Availability, Host
 from dask_oarnight.runs import files
-from dask_oarnight.runs.history import Status
+from dask_oarnight.runs.paths import StatePaths
+from dask_oarnight.runs.states import Status
 
 _JOB_FILE = "OARNIGHT_LOCAL_JOB"
 _MOST_NODES = 64
@@ -41,7 +42,7 @@ class LocalBackend(Backend):
     real_nodes = False
 
     def __init__(self, state_directory: Path) -> None:
-        self._jobs = state_directory / "local-jobs"
+        self._jobs = StatePaths(state_directory).local_jobs
 
     def site(self) -> str:
         return "local"

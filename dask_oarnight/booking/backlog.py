@@ -12,19 +12,15 @@ from dask_oarnight.booking import notify, strays, triggers
 from dask_oarnight.booking.booker import Booker
 from dask_oarnight.errors import BackendDown, DamagedRun, OARNightError
 from dask_oarnight.runs import files
+from dask_oarnight.runs.events import Note
 from dask_oarnight.runs.folder import RunFolder, newest_first, scan
-from dask_oarnight.runs.history import LIVE, History, Status
-from dask_oarnight.tracking.observer import Observer
-from dask_oarnight.tracking.refresh import (
-    RunState,
-    backend_of,
-    is_in_backlog,
-    refresh_status,
-    refresh_statuses,
-)
+from dask_oarnight.runs.history import History
+from dask_oarnight.runs.next_step import is_in_backlog
+from dask_oarnight.runs.states import LIVE, Status
+from dask_oarnight.tracking.observer import Observer, backend_of
+from dask_oarnight.tracking.refresh import refresh_status, refresh_statuses
+from dask_oarnight.tracking.state import RunState
 
-# Marks an attempt whose hook has fired, so that its supervisor can count on it.
-HOOK_MARK = "hook-works"
 # After a passing failure, a job's booker tries again after each of these pauses. They fit in a hook's job.
 _PAUSES = (1, 3, 6, 15, 30, 60, 60, 60, 60, 60)
 
@@ -40,7 +36,7 @@ def deploy(
     own = [folder for folder in newest_first(state_directory, problems) if not folder.is_mirror]
     for state in reversed(refresh_statuses(own, problems)):
         kind = "INTERRUPTED" if state.history.previous else "QUEUED"
-        if is_in_backlog(state.history) and restrict_to in (None, kind):
+        if is_in_backlog(state.history, time.time()) and restrict_to in (None, kind):
             try:
                 booked = book_waiting(state.folder, by_own_job=state.folder.id == waker)
             except (OARNightError, OSError) as error:
@@ -55,13 +51,13 @@ def book_waiting(folder: RunFolder, by_own_job: bool = False) -> RunState:
     if observer.is_foreign(history):
         return RunState(folder, history, other_cluster=history.cluster)
     in_doubt = history.cluster and not observer.is_own(history)
-    if in_doubt and not by_own_job and folder.record["frontend"] != socket.getfqdn():
+    if in_doubt and not by_own_job and folder.record.frontend != socket.getfqdn():
         raise BackendDown(f"{observer.backend.title} did not say whether this is {history.cluster}.")
     with folder.claim():
         # Another booker may have been first; and a job may exist that only the batch system knows of.
         problems: list[str] = []
         state = refresh_status(folder, problems)
-        if is_in_backlog(state.history) and not problems and not state.unrecorded:
+        if is_in_backlog(state.history, time.time()) and not problems and not state.unrecorded:
             Booker(folder, folder.journal("day")).book_unattended()
     state = RunState(folder, folder.history())
     if state.history.current.outcome and not state.history.current.job_id:
@@ -78,7 +74,7 @@ def wake(folder: RunFolder, hook_arguments: Sequence[str]) -> None:
     ended_job = job_id if attempt and tag in ("END", "ERROR") else None
     if attempt:
         with suppress(OSError):  # Without it, the supervisor wakes the booker too.
-            files.first_to_mark(folder.attempt(attempt.number) / HOOK_MARK)
+            files.first_to_mark(folder.hook_mark(attempt.number))
     # The hook can be quicker than the change that it announces.
     for _ in range(20 if ended_job else 0):
         if not _is_listed_as_live(folder, job_id):
@@ -90,15 +86,11 @@ def wake(folder: RunFolder, hook_arguments: Sequence[str]) -> None:
             break
         time.sleep(pause)
     # Several runs may have shared the job.
-    for user in scan(folder.state_directory) if attempt and folder.record.get("share_night") else [folder]:
+    for user in scan(folder.state_directory) if attempt and folder.record.share_night else [folder]:
         with suppress(DamagedRun):
             for own in (own for own in user.history().jobs if own.job_id == job_id and not user.is_mirror):
                 tell(user, own.number)
-                if (
-                    "started" in own.events
-                    and own.outcome
-                    and not own.events.get("ended", {}).get("reported")
-                ):
+                if own.started and own.outcome and not (own.ended and own.ended.reported):
                     subprocess.run(report_command(user), cwd=user.path)
 
 
@@ -125,8 +117,8 @@ def _catch_up(folder: RunFolder, ended_job: str | None, for_others: bool) -> boo
 
 
 def _met_passing_failure(history: History) -> bool:
-    queued = history.current.events.get("queued")
-    return history.status is Status.QUEUED and (not queued or "retry_at" in queued)
+    queued = history.current.queued
+    return history.status is Status.QUEUED and (not queued or queued.retry_at is not None)
 
 
 def _is_listed_as_live(folder: RunFolder, job_id: str) -> bool:
@@ -137,9 +129,9 @@ def _is_listed_as_live(folder: RunFolder, job_id: str) -> bool:
 
 def tell(folder: RunFolder, number: int, on_frontend: bool = True) -> None:
     for failure in notify.catch_up(folder, folder.history().attempt(number), on_frontend):
-        folder.journal("day").record("note", number, text=failure)
+        folder.journal("day").record(Note(attempt=number, text=failure))
 
 
-def report_command(folder: RunFolder, *arguments: str) -> list[str]:
+def report_command(folder: RunFolder) -> list[str]:
     """In a process of its own: plotting is heavy, and must not take the caller down."""
-    return [sys.executable, "-m", "dask_oarnight.report", str(folder.path), *arguments]
+    return [sys.executable, "-m", "dask_oarnight.report", str(folder.path)]

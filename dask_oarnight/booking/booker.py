@@ -4,7 +4,6 @@ import re
 import time
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from dask_oarnight import text
@@ -17,11 +16,15 @@ from dask_oarnight.planning.calendar import MORNING_MARGIN
 from dask_oarnight.planning.durations import HOUR
 from dask_oarnight.planning.reservation import When, parse_reservation
 from dask_oarnight.runs import launcher
+from dask_oarnight.runs.events import ClusterChosen, Note, Queued, Submitting, Vanished
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.history import History, Status
+from dask_oarnight.runs.history import History
 from dask_oarnight.runs.journal import Journal, set_room_aside
+from dask_oarnight.runs.next_step import next_try
+from dask_oarnight.runs.paths import RunPaths
+from dask_oarnight.runs.states import Status
 from dask_oarnight.tracking.observer import Observer
-from dask_oarnight.tracking.refresh import adopt, next_try
+from dask_oarnight.tracking.refresh import adopt
 from dask_oarnight.tracking.state import RunState
 
 _MOST_TRIES = 8
@@ -39,18 +42,18 @@ def job_name(label: str, run_id: str, attempt: int) -> str:
     return f"{slug}.{run_id}.{attempt}"
 
 
-def submission(
-    finder: WindowFinder, run: Path, label: str, attempt: int, window: Window, dry: bool = False
+def job_for(
+    finder: WindowFinder, run: RunPaths, label: str, attempt: int, window: Window, dry: bool = False
 ) -> Submission:
-    request, run_launcher = finder.request, run / "launch"
+    request = finder.request
     hooked = triggers.needs_hook(request, finder.backend, attempt)
     return Submission(
-        job_name(request.job_name or label, run.name, attempt),
-        launcher.command(run_launcher, "supervise", attempt),
+        job_name(request.job_name or label, run.path.name, attempt),
+        launcher.command(run.launcher, "supervise", attempt),
         request,
         window,
-        run / "attempts" / str(attempt) / "logs" / "batch.log",
-        triggers.hook_command(finder.backend, run_launcher, create=not dry) if hooked else None,
+        run.log(attempt, "batch"),
+        triggers.hook_command(finder.backend, run.launcher, create=not dry) if hooked else None,
         triggers.batch_mail(request, finder.backend),
     )
 
@@ -60,13 +63,13 @@ class Booker:
 
     def __init__(self, folder: RunFolder, journal: Journal, finder: WindowFinder | None = None) -> None:
         self._folder, self._journal = folder, journal
-        self.finder = finder or WindowFinder(folder.request, folder.record["backend"])
+        self.finder = finder or WindowFinder(folder.request, folder.record.backend)
 
     def book_now(self) -> None:
         """For a user who is there to read a refusal. The run belongs to this cluster from now on."""
         backend = self.finder.backend
         identity = Observer(backend).identity or Observer(backend).identity
-        self._journal.record("cluster", self._folder.history().current.number, identity=identity)
+        self._journal.record(ClusterChosen(attempt=self._folder.history().current.number, identity=identity))
         history = self._folder.history()
         when = self._asked(history)
         if self._wait_for_shared_job(history, when):
@@ -105,10 +108,10 @@ class Booker:
     def book_unattended(self) -> None:
         """For the backlog: a refusal goes into the run's account."""
         history = self._folder.history()
-        when, queued = self._asked(history), history.current.events.get("queued", {})
+        when, queued = self._asked(history), history.current.queued
         if self._wait_for_shared_job(history, when):
             return
-        if queued.get("behind") and when.end:
+        if queued and queued.behind and when.end:
             when = replace(when, or_later=True)
         try:
             self._place_late(history, when)
@@ -117,11 +120,16 @@ class Booker:
         except BackendDown as error:
             self._queue_after_failure(history, error, when)
         except Refused as error:
-            reason, since = f"It could not be booked. {error}", queued.get("refused_since") or time.time()
+            reason, since = (
+                f"It could not be booked. {error}",
+                (queued and queued.refused_since) or time.time(),
+            )
             if time.time() - since < _LASTING_REFUSAL:
                 self._queue(history, reason, self._expiry(when), refused_since=since, retry_at=time.time())
             else:
-                self._journal.record("vanished", history.current.number, status=Status.FAILED, reason=reason)
+                self._journal.record(
+                    Vanished(attempt=history.current.number, status=Status.FAILED, reason=reason)
+                )
 
     def _queue_after_failure(self, history: History, error: BackendDown, when: When) -> None:
         in_doubt = bool(self._folder.history().current.unanswered) and not isinstance(error, NotSent)
@@ -140,17 +148,17 @@ class Booker:
 
     def _wait_for_shared_job(self, history: History, when: When) -> bool:
         if host := sharing.host_for(self._folder, when):
-            reason = f"It waits to take over job {host['job_id']}; if no time is left there, it books the next window."
-            self._queue(history, reason, None, behind=host["job_id"])
+            reason = f"It waits to take over job {host.job_id}; if no time is left there, it books the next window."
+            self._queue(history, reason, None, behind=host.job_id)
         return bool(host)
 
     def _asked(self, history: History) -> When:
         """The window that the current attempt is meant for."""
         calendar, now = self.finder.policy.calendar, int(time.time())
-        resumed = history.current.events.get("resumed", {})
-        if resumed.get("reservation"):
-            return parse_reservation(resumed["reservation"], int(resumed["time"]), calendar)
-        first = parse_reservation(self._folder.request.reservation, self._folder.record["asked"], calendar)
+        resumed = history.current.resumed
+        if resumed and resumed.reservation:
+            return parse_reservation(resumed.reservation, int(resumed.time), calendar)
+        first = parse_reservation(self._folder.request.reservation, self._folder.record.asked, calendar)
         previous = history.previous
         if previous is None:
             return first
@@ -172,13 +180,15 @@ class Booker:
         return when.end - MORNING_MARGIN if when.end else when.start + (self._folder.request.walltime or HOUR)
 
     def _queue(self, history: History, reason: str, expires: int | None, **details: Any) -> None:
+        """``details`` are other fields of ``Queued``. A reason that has not changed is not recorded again."""
         current = history.current
-        if current.reason != reason or self._folder.history().current.events != current.events:
-            details.setdefault("not_before", self._asked(history).start)
-            behind = current.events.get("queued", {}).get("behind")
-            self._journal.record(
-                "queued", current.number, reason=reason, expires=expires, **{"behind": behind} | details
-            )
+        if current.reason == reason and self._folder.history().current == current:
+            return
+        details.setdefault("behind", current.queued.behind if current.queued else None)
+        start = self._asked(history).start
+        self._journal.record(
+            Queued(attempt=current.number, reason=reason, not_before=start, expires=expires, **details)
+        )
 
     def _place(self, history: History, when: When, expires: int | None = None) -> None:
         """Ask for the best window, and follow the batch system's verdict if it knows better."""
@@ -252,8 +262,8 @@ class Booker:
         folder, number = self._folder, history.current.number
         self._check_limits(window)
         folder.logs(number).mkdir(mode=0o700, parents=True, exist_ok=True)
-        job = submission(self.finder, folder.path, folder.record["name"], number, window)
-        set_room_aside(folder.attempt(number))
+        job = job_for(self.finder, folder, folder.record.name, number, window)
+        set_room_aside(folder.journal_reserve(number))
         try:
             return self._send(history, Fallback(job, ()))
         except (NoRoom, OverLimit):
@@ -275,40 +285,40 @@ class Booker:
     def _send(self, history: History, choice: Fallback) -> None:
         job, number = choice.submission, history.current.number
         window = job.window
-        details = {
-            "job_name": job.name,
-            "start": window.start,
-            "end": window.end,
-            "nodes": window.nodes,
-            "booking": window.booking,
-            "latest_end": window.deadline,
-            "site_night": window.site_night,
-            "excluded": window.excluded,
-            "hook": bool(job.hook),
-            "batch_mail": bool(job.mail),
-        }
-        # Written first: whatever kills this process, the job can be found by its name.
-        self._journal.record("submitting", number, **details)
+        sent = Submitting(
+            attempt=number,
+            job_name=job.name,
+            start=window.start,
+            end=window.end,
+            nodes=window.nodes,
+            booking=window.booking,
+            latest_end=window.deadline,
+            site_night=window.site_night,
+            excluded=window.excluded,
+            hook=bool(job.hook),
+            batch_mail=bool(job.mail),
+        )
+        self._journal.record(sent)
         try:
             job_id = self.finder.backend.submit(job)
         except Refused as error:
-            if "queued" in history.current.events or history.previous:
-                queued = history.current.events.get("queued", {})
-                kept = {key: queued.get(key) for key in ("expires", "behind", "not_before")}
-                self._journal.record("queued", number, reason=str(error), **kept)
+            # That submission has had its answer.
+            if history.current.queued or history.previous:
+                queued = history.current.queued or Queued(attempt=number, reason="")
+                self._journal.record(replace(queued, time=time.time(), reason=str(error), in_doubt=False))
             raise
-        self._journal.record("booked", number, job_id=job_id, **details)
+        self._journal.record(sent.accepted(job_id))
         for note in choice.notes:
-            self._journal.record("note", number, text=note)
+            self._journal.record(Note(attempt=number, text=note))
         self._attach_hook(job, job_id, number)
 
     def attach_missing_hook(self) -> None:
         """For a job that was found by its name: its submitter never got that far."""
         attempt, folder = self._folder.history().current, self._folder
-        if attempt.job_id and attempt.job.get("hook"):
-            booked = attempt.events.get("booked") or attempt.events["submitting"]
-            window = Window(booked["start"], booked["end"], (booked["nodes"],), booked["booking"])
-            job = submission(self.finder, folder.path, folder.record["name"], attempt.number, window)
+        terms = attempt.terms
+        if attempt.job_id and terms and terms.hook:
+            window = Window(int(terms.start), int(terms.end), (terms.nodes,), terms.booking)
+            job = job_for(self.finder, folder, folder.record.name, attempt.number, window)
             self._attach_hook(job, attempt.job_id, attempt.number)
 
     def _attach_hook(self, job: Submission, job_id: str, number: int) -> None:
@@ -325,7 +335,7 @@ class Booker:
             if isinstance(failure, Refused):
                 break
         words = f"If job {job_id} is killed, nothing follows it until 'oarnight deploy'. {failure}"
-        self._journal.record("note", number, text=words)
+        self._journal.record(Note(attempt=number, text=words))
 
 
 def _next_guess(refused: Window, when: When) -> int:

@@ -7,8 +7,9 @@ from typing import Any
 
 from dask_oarnight.booking import triggers
 from dask_oarnight.runs import files
+from dask_oarnight.runs.attempt import Attempt
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.history import Attempt, Status
+from dask_oarnight.runs.states import Status
 
 _TIMEOUT = 20
 
@@ -31,10 +32,10 @@ def catch_up(folder: RunFolder, attempt: Attempt, on_frontend: bool) -> list[str
     moment = "end" if attempt.outcome else "start" if attempt.status is Status.RUNNING else None
     for position, target in enumerate(folder.request.notify if moment else (), 1):
         if target.startswith("mail:") and (
-            attempt.job.get("batch_mail") or not (on_frontend and triggers.sendmail())
+            (attempt.terms and attempt.terms.batch_mail) or not (on_frontend and triggers.sendmail())
         ):
             continue
-        mark = folder.attempt(attempt.number) / f"notified-{moment}-{position}"
+        mark = folder.notified_mark(attempt.number, str(moment), position)
         try:
             mark.parent.mkdir(parents=True, exist_ok=True)
             if files.first_to_mark(mark) and (problem := _send(target, folder, attempt)):
@@ -46,7 +47,7 @@ def catch_up(folder: RunFolder, attempt: Attempt, on_frontend: bool) -> list[str
 
 
 def _send(target: str, folder: RunFolder, attempt: Attempt) -> str | None:
-    name, status = folder.record["name"], attempt.status
+    name, status = folder.record.name, attempt.status
     title = f"oarnight: {name} is {status}"
     body = f"Run {folder.id}, attempt {attempt.number}, is {status}. {attempt.reason or ''}\n{folder.path}"
     try:
@@ -55,7 +56,7 @@ def _send(target: str, folder: RunFolder, attempt: Attempt) -> str | None:
             told = {"EVENT": event, "RUN": folder.id, "NAME": name, "STATUS": status.value, "MESSAGE": body}
             environment = os.environ | {f"OARNIGHT_{key}": value for key, value in told.items()}
             # The command may hold a token, so it goes to the shell's input and not on its command line.
-            return _run(["/bin/sh"], target[5:], env=environment, cwd=folder.record["directory"])
+            return _run(["/bin/sh"], target[5:], env=environment, cwd=folder.record.directory)
         if target.startswith("mail:"):
             from email.message import EmailMessage
 

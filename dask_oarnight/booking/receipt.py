@@ -8,8 +8,10 @@ from dask_oarnight.booking import triggers
 from dask_oarnight.options import config
 from dask_oarnight.runs import launcher
 from dask_oarnight.runs.folder import RunFolder, scan
-from dask_oarnight.runs.history import Status
-from dask_oarnight.tracking.refresh import RunState, backend_of, refresh_statuses
+from dask_oarnight.runs.states import Status
+from dask_oarnight.tracking.observer import backend_of
+from dask_oarnight.tracking.refresh import refresh_statuses
+from dask_oarnight.tracking.state import RunState
 
 _BOOKINGS = {
     "shared": "taken over from another run",
@@ -27,23 +29,23 @@ def command_for(folder: RunFolder, *words: str) -> str:
 
 
 def what_starts_again(folder: RunFolder) -> str:
-    return f"Work that is not {'finished' if 'campaign' in folder.record else 'checkpointed'} starts again."
+    return f"Work that is not {'finished' if folder.record.campaign else 'checkpointed'} starts again."
 
 
 def receipt(state: RunState, notes: Iterable[str] = ()) -> str:
     folder, attempt = state.folder, state.history.current
-    job, zone, request = attempt.job, folder.zone, folder.request
+    job, zone, request = attempt.terms, folder.zone, folder.request
     warnings = list(attempt.notes)
-    if attempt.job_id:
+    if attempt.job_id and job:
         rows = [
-            ("Job", f"{attempt.job_id} ({backend_of(folder).title}), {_BOOKINGS[job['booking']]}"),
-            ("Start", text.moment(job["start"], zone)),
-            ("End", f"{text.moment(job['end'], zone)} ({text.duration(job['end'] - job['start'])})"),
-            ("Nodes", str(request.nodes) if request.nodes.by_cluster else str(job["nodes"])),
+            ("Job", f"{attempt.job_id} ({backend_of(folder).title}), {_BOOKINGS[job.booking]}"),
+            ("Start", text.moment(job.start, zone)),
+            ("End", f"{text.moment(job.end, zone)} ({text.duration(job.end - job.start)})"),
+            ("Nodes", str(request.nodes) if request.nodes.by_cluster else str(job.nodes)),
         ]
-        if job["excluded"]:
-            rows.append(("Left out", f"{text.some_of(job['excluded'])} (see 'oarnight nodes')"))
-        if job["site_night"]:
+        if job.excluded:
+            rows.append(("Left out", f"{text.some_of(job.excluded)} (see 'oarnight nodes')"))
+        if job.site_night:
             rows.append(("Note", "If it finds no room tonight, the site moves it to a following night."))
     else:
         rows = [("Waiting", attempt.reason or "")]
@@ -64,21 +66,23 @@ def receipt(state: RunState, notes: Iterable[str] = ()) -> str:
         ("Cancel", command_for(folder, "cancel", folder.id)),
         *(("Note", note) for note in notes),
     ]
-    title = f"{'Booked' if attempt.job_id else 'Queued'} run {folder.id} ({folder.record['name']})"
+    title = f"{'Booked' if attempt.job_id else 'Queued'} run {folder.id} ({folder.record.name})"
     lines = [title, *(f"  {label:<10}{value}" for label, value in rows), *(f"WARNING: {w}" for w in warnings)]
     return text.printable("\n".join(lines))
 
 
 def _ssh_problem(folder: RunFolder) -> str | None:
-    frontend = folder.record["frontend"]
+    frontend = folder.record.frontend
     return triggers.ssh_problem(frontend) if frontend else None
 
 
 def _who_will_book(state: RunState) -> str | None:
-    queued = state.history.current.events["queued"]
-    if queued.get("behind"):
-        return f"the run that has job {queued['behind']}, when it ends"
-    opens, expires = max(queued.get("opens", 0), time.time()), queued["expires"] or float("inf")
+    queued = state.history.current.queued
+    if not queued:
+        return None
+    if queued.behind:
+        return f"the run that has job {queued.behind}, when it ends"
+    opens, expires = max(queued.opens, time.time()), queued.expires or float("inf")
     chances = [
         (moment, verb, other)
         for other in refresh_statuses(scan(state.folder.state_directory), [])
@@ -89,7 +93,8 @@ def _who_will_book(state: RunState) -> str | None:
     ]
     ssh_works = None
     for moment, verb, other in sorted(chances, key=lambda chance: chance[0]):
-        hook = other.history.current.job.get("hook") or backend_of(other.folder).nodes_submit
+        terms = other.history.current.terms
+        hook = (terms and terms.hook) or backend_of(other.folder).nodes_submit
         if not hook and ssh_works is None:
             ssh_works = not _ssh_problem(state.folder)
         if hook or ssh_works:

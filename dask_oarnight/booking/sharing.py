@@ -3,15 +3,17 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
 
 from dask_oarnight.errors import DamagedRun
 from dask_oarnight.options.request import Request
+from dask_oarnight.planning.durations import HOUR, MINUTE
 from dask_oarnight.planning.reservation import When
+from dask_oarnight.runs.events import Booked, WholeJob
 from dask_oarnight.runs.folder import RunFolder, newest_first
-from dask_oarnight.runs.history import History, Status
-from dask_oarnight.runs.journal import Event
-from dask_oarnight.tracking.refresh import is_in_backlog
+from dask_oarnight.runs.history import History
+from dask_oarnight.runs.next_step import is_in_backlog
+from dask_oarnight.runs.states import Status
 
 # What a job was granted, or is charged to, under these options cannot be checked afterwards.
 _MUST_BE_EQUAL = ("queue", "project", "resource_spec", "job_types", "job_extra_directives", "subnets")
@@ -22,8 +24,8 @@ def _sharers(folder: RunFolder) -> Iterator[tuple[RunFolder, History]]:
     """The other runs of this site that share, oldest first."""
     own_cluster = folder.history().cluster
     for other in reversed(newest_first(folder.state_directory)):
-        same_site = all(other.record[key] == folder.record[key] for key in ("backend", "site"))
-        if other.record.get("share_night") and same_site and other.id != folder.id and not other.is_mirror:
+        same_site = (other.record.backend, other.record.site) == (folder.record.backend, folder.record.site)
+        if other.record.share_night and same_site and other.id != folder.id and not other.is_mirror:
             with suppress(DamagedRun):
                 history = other.history()
                 if len({history.cluster, own_cluster} - {None}) < 2:
@@ -45,85 +47,75 @@ def _fits(guest: Request, owner: Request, nodes: int) -> bool:
     )
 
 
-def _whole_job(folder: RunFolder, booked: Event) -> dict[str, Any]:
-    """The job as it was booked, however many runs have used it since."""
-    whole = {"owner": folder.id, "start": booked["start"], "end": booked["end"], "nodes": booked["nodes"]}
-    return dict(booked.get("shared") or whole)
+def _whole_job(folder: RunFolder, booked: Booked) -> WholeJob:
+    return booked.shared or WholeJob(folder.id, booked.start, booked.end, booked.nodes)
 
 
-def _owner(folder: RunFolder, job: dict[str, Any]) -> Request:
-    return RunFolder(folder.path.with_name(job["owner"])).request
+def _owner(folder: RunFolder, job: WholeJob) -> Request:
+    return RunFolder(folder.path.with_name(job.owner)).request
 
 
-def _needed(guest: Request, job: dict[str, Any]) -> int:
+def _needed(guest: Request, job: WholeJob) -> int:
     """A default walltime may shrink to half of the window."""
-    return guest.walltime or int(job["end"] - job["start"]) // 2
+    return guest.walltime or int(job.end - job.start) // 2
 
 
-def host_for(folder: RunFolder, when: When) -> Event | None:
+def _waits_behind(history: History, job_id: str) -> bool:
+    queued = history.current.queued
+    return history.status is Status.QUEUED and queued is not None and queued.behind == job_id
+
+
+def host_for(folder: RunFolder, when: When) -> Booked | None:
     """A live job that should have time left for this run, which then need not book one."""
     if not folder.request.share_night or (when.kind == "moment" and not when.relative):
         return None
     sharers = list(_sharers(folder))
+    older = [(other, history) for other, history in sharers if other.record.created < folder.record.created]
     for other, history in sharers:
-        booked = history.current.events.get("booked")
+        booked = history.current.booked
         if not booked or history.status not in (Status.BOOKED, Status.RUNNING):
             continue
-        with suppress(DamagedRun):
+        with suppress(DamagedRun):  # Its job is then no place to wait.
             job = _whole_job(other, booked)
             ahead = sum(
-                _needed(waiting.request, job)
-                for waiting, theirs in sharers
-                if theirs.status is Status.QUEUED and waiting.record["created"] < folder.record["created"]
-                if theirs.current.events.get("queued", {}).get("behind") == booked["job_id"]
+                _needed(run.request, job) for run, theirs in older if _waits_behind(theirs, booked.job_id)
             )
-            first = max(job["start"], when.start, time.time()) + ahead
-            in_time = first + _needed(folder.request, job) < job["end"] and first < (when.end or float("inf"))
-            if (
-                in_time
-                and job["start"] <= (when.end or when.start + 3600)
-                and _fits(folder.request, _owner(other, job), job["nodes"])
-            ):
+            first = max(job.start, when.start, time.time()) + ahead
+            in_time = first + _needed(folder.request, job) < job.end and first < (when.end or float("inf"))
+            starts_in_window = job.start <= (when.end or when.start + HOUR)
+            if in_time and starts_in_window and _fits(folder.request, _owner(other, job), job.nodes):
                 return booked
     return None
 
 
+def _is_due(history: History, now: float) -> bool:
+    queued = history.current.queued
+    return queued is not None and is_in_backlog(history, now) and (queued.not_before or now) <= now + MINUTE
+
+
 def hand_over(
-    folder: RunFolder, booked: Event, hosts: Sequence[str], job_end: float
+    folder: RunFolder, booked: Booked, hosts: Sequence[str], job_end: float
 ) -> tuple[RunFolder, int] | None:
     """Give this job to the oldest waiting run that fits. Returns that run, and its attempt."""
-    job = _whole_job(folder, booked) | {"end": job_end}
+    job = replace(_whole_job(folder, booked), end=job_end)
     for guest, history in _sharers(folder):
-        if not is_in_backlog(history):
+        if not _is_due(history, time.time()):
             continue
-        with suppress(DamagedRun), guest.claim():
+        with suppress(DamagedRun), guest.claim():  # The next run may be whole.
             history, request, now = guest.history(), guest.request, time.time()
-            queued, number = history.current.events.get("queued", {}), history.current.number
-            due = (queued.get("not_before") or now) <= now + 60 and now < (
-                queued.get("expires") or float("inf")
+            in_time = _is_due(history, now) and now + _needed(request, job) <= job_end
+            if not in_time or not _fits(request, _owner(folder, job), len(hosts)):
+                continue
+            number, chosen = history.current.number, tuple(hosts[: request.nodes.most])
+            end = min(now + (request.walltime or job_end), job_end)
+            turn = replace(
+                booked, attempt=number, time=now, start=now, end=end, latest_end=end, booking="shared"
             )
-            in_time = due and now + _needed(request, job) <= job_end
-            if (
-                is_in_backlog(history)
-                and queued
-                and in_time
-                and _fits(request, _owner(folder, job), len(hosts))
-            ):
-                end = min(now + (request.walltime or job_end), job_end)
-                chosen = list(hosts[: request.nodes.most])
-                details = {
-                    key: booked[key] for key in ("job_id", "job_name", "hook", "excluded", "site_night")
-                }
-                details |= {
-                    "start": now,
-                    "end": end,
-                    "latest_end": end,
-                    "nodes": len(chosen),
-                    "only_hosts": chosen,
-                }
-                guest.logs(number).mkdir(mode=0o700, parents=True, exist_ok=True)
-                guest.journal("supervisor").record(
-                    "booked", number, booking="shared", batch_mail=False, shared=job, **details
+            guest.logs(number).mkdir(mode=0o700, parents=True, exist_ok=True)
+            guest.journal("supervisor").record(
+                replace(
+                    turn, nodes=len(chosen), only_hosts=chosen, shared=job, batch_mail=False, site_night=False
                 )
-                return guest, number
+            )
+            return guest, number
     return None

@@ -2,8 +2,10 @@
 
 from dask_oarnight.backends.base import Backend
 from dask_oarnight.booking import triggers
+from dask_oarnight.runs.events import Withdrawn
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.history import LIVE, History
+from dask_oarnight.runs.history import History
+from dask_oarnight.runs.states import LIVE
 from dask_oarnight.tracking.observer import is_job_of
 
 
@@ -29,5 +31,5 @@ def remove(folder: RunFolder, backend: Backend) -> None:
             if attempt is not wanted:
                 triggers.drop_hooks(backend, [attempt])
             if attempt.job_id == job.id and not attempt.outcome:
-                folder.journal("day").record("withdrawn", attempt.number, job_id=job.id)
+                folder.journal("day").record(Withdrawn(attempt=attempt.number, job_id=job.id))
             backend.cancel(job.id)

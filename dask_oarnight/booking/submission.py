@@ -9,19 +9,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from dask_oarnight import backends, text
+from dask_oarnight import __version__, backends, text
 from dask_oarnight.booking import dask_settings, launch_checks, preflight
-from dask_oarnight.booking.booker import Booker, submission
+from dask_oarnight.booking.booker import Booker, job_for
 from dask_oarnight.booking.receipt import receipt
 from dask_oarnight.booking.window_finder import WindowFinder
 from dask_oarnight.errors import BackendDown, BadInput, OARNightError, Refused
 from dask_oarnight.options import config, variables
 from dask_oarnight.options.request import Request, parse_option
 from dask_oarnight.planning.reservation import spans
-from dask_oarnight.runs import creation, launcher
+from dask_oarnight.runs import creation, files, launcher
+from dask_oarnight.runs.events import Cancelled
 from dask_oarnight.runs.folder import RUN_VARIABLE, RunFolder
+from dask_oarnight.runs.paths import StatePaths
 from dask_oarnight.runs.program import Program
-from dask_oarnight.tracking.refresh import RunState, refresh_status
+from dask_oarnight.runs.record import RunRecord
+from dask_oarnight.tracking.refresh import refresh_status
+from dask_oarnight.tracking.state import RunState
 
 
 @dataclass(frozen=True, repr=False)
@@ -105,17 +109,15 @@ class LocalSubmission:
         self.notes += [*resolved.notes, *dask_settings.check(request, self.dask_settings)]
         if finder.backend.real_nodes and finder.state_directory.is_relative_to("/tmp"):
             self.notes.append(f"Nodes rarely share {finder.state_directory}. If not, set state_directory.")
-        self._path = finder.state_directory / "runs" / (run_id or creation.new_id())
-        self._log_link = _log_link(request, self._path.name)
-
-    @property
-    def run_id(self) -> str:
-        return self._path.name
+        self._state, self.run_id = StatePaths(finder.state_directory), run_id or creation.new_id()
+        self._log_link = _log_link(request, self.run_id)
 
     def preview(self) -> Preview:
         finder, request = self.finder, self.finder.request
         window = finder.find(self._when)
-        job = submission(finder, self._path, request.name or self._program.stem, 1, window, dry=True)
+        job = job_for(
+            finder, self._state.run(self.run_id), request.name or self._program.stem, 1, window, dry=True
+        )
         header = finder.backend.header(job)
         remarks = [
             f"interpreter: {launcher.night_python(request)}",
@@ -138,20 +140,30 @@ class LocalSubmission:
 
     def book(self, may_queue: bool = True) -> RunState:
         finder = self.finder
-        details = {
-            "asked": self._asked,
-            "backend": finder.backend.name,
-            "site": finder.site,
-            "timezone": finder.policy.calendar.timezone,
-            "directory": self._program.directory,
-            "automatic_interface": self._is_interface_ours,
-            "frontend": socket.getfqdn() if finder.backend.real_nodes else None,
-        }
+        request, stem = finder.request, self._program.stem
+        record = RunRecord(
+            written_by=__version__,
+            id=self.run_id,
+            name=request.name or stem,
+            experiment=request.experiment or stem,
+            created=time.time(),
+            asked=self._asked,
+            host=files.HOST,
+            max_attempts=request.max_attempts,
+            share_night=request.share_night,
+            cluster=request.cluster or ",".join(name for name, _ in request.nodes.by_cluster) or None,
+            backend=finder.backend.name,
+            site=finder.site,
+            timezone=finder.policy.calendar.timezone,
+            directory=self._program.directory,
+            frontend=socket.getfqdn() if finder.backend.real_nodes else None,
+            automatic_interface=self._is_interface_ours,
+        )
         # "auto" is settled now: a node, or a later release, might settle it otherwise.
         policy = finder.policy.name if finder.request.policy == "auto" else finder.request.policy
         request = replace(finder.request, policy=policy)
         folder, notes = creation.create(
-            self._path, request, self._program, details, self.dask_settings, self._campaign
+            self._state, record, request, self._program, self.dask_settings, self._campaign
         )
         self.notes += notes
         try:
@@ -175,14 +187,14 @@ class LocalSubmission:
         if link := self._log_link:
             try:
                 link.parent.mkdir(parents=True, exist_ok=True)
-                link.symlink_to(folder.path / "attempts")
+                link.symlink_to(folder.attempts)
             except OSError as error:
                 raise BadInput(f"log_directory: cannot write in {link.parent}: {error.strerror}.") from None
 
     def _undo(self, folder: RunFolder, cause: BaseException) -> None:
         """Leave nothing booked; or, if a job may exist, leave the folder through which it will be found."""
-        if not isinstance(cause, Refused | BadInput) and "submitting" in folder.history().current.events:
-            folder.journal("day").record("cancelled", 1)
+        if not isinstance(cause, Refused | BadInput) and folder.history().current.submitting:
+            folder.journal("day").record(Cancelled(attempt=1))
             with suppress(OARNightError):
                 if job_id := refresh_status(folder).history.current.job_id:
                     self.finder.backend.cancel(job_id)

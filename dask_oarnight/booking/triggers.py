@@ -14,8 +14,9 @@ from dask_oarnight.errors import BackendDown, OARNightError
 from dask_oarnight.options import config
 from dask_oarnight.options.request import Request
 from dask_oarnight.runs import files, launcher
+from dask_oarnight.runs.attempt import Attempt
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.history import Attempt
+from dask_oarnight.runs.paths import StatePaths
 
 
 def hook_command(backend: Backend, run_launcher: Path, create: bool = True) -> list[str] | None:
@@ -25,7 +26,7 @@ def hook_command(backend: Backend, run_launcher: Path, create: bool = True) -> l
         return direct
     # The state directory's path may be too fancy for the batch system, where the usual one is not.
     digest = hashlib.sha256(bytes(run_launcher)).hexdigest()[:16]
-    alias = config.default_state_directory() / "hooks" / digest
+    alias = StatePaths(config.default_state_directory()).hooks / digest
     if backend.hook_problem(indirect := launcher.command(alias, "wake")):
         return None
     if create:
@@ -44,22 +45,22 @@ def needs_hook(request: Request, backend: Backend, attempt: int) -> bool:
 def drop_hooks(backend: Backend, attempts: Sequence[Attempt]) -> None:
     """Withdraw hooks that have nothing left to do. One that stays finds that out, and ends."""
     for attempt in attempts:
-        if (sent := attempt.events.get("submitting")) and sent["hook"]:
+        if attempt.submitting and attempt.submitting.hook:
             with suppress(OARNightError):
-                backend.drop_hook(sent["job_name"])
+                backend.drop_hook(attempt.submitting.job_name)
 
 
 def wake_command(backend: Backend, folder: RunFolder) -> list[str]:
     """What a supervisor runs to have the backlog booked."""
     direct = launcher.command(folder.launcher, "wake")
-    return direct if backend.hook_is_a_job else over_ssh(folder.record["frontend"], direct)
+    return direct if backend.hook_is_a_job else over_ssh(str(folder.record.frontend), direct)
 
 
 def hand_to_frontend(backend: Backend, folder: RunFolder, arguments: Sequence[str]) -> bool:
     """On a node that may not be allowed to submit, wake the booker over ssh. Returns whether that was done."""
     if backend.nodes_submit or not backend.in_job():
         return False
-    command = over_ssh(folder.record["frontend"], launcher.command(folder.launcher, "wake", *arguments))
+    command = over_ssh(str(folder.record.frontend), launcher.command(folder.launcher, "wake", *arguments))
     try:
         return subprocess.run(command, stdin=subprocess.DEVNULL).returncode == 0
     except OSError as error:

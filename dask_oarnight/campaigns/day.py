@@ -12,6 +12,7 @@ from dask_oarnight.errors import BadInput
 from dask_oarnight.options.config import Resolved
 from dask_oarnight.options.request import Request
 from dask_oarnight.runs import files
+from dask_oarnight.runs.paths import StatePaths
 from dask_oarnight.runs.program import Program
 
 _DRIVER = "from dask_oarnight.campaigns import work\n\nwork({kind!r})\n"
@@ -48,7 +49,7 @@ def driver(
     with TemporaryDirectory() as nowhere:
         state = Path(nowhere if request.dry_run else str(request.state_directory))
         # In a folder of its own, so that nothing else is frozen with it.
-        script = state / "drivers" / kind / f"{kind}.py"
+        script = StatePaths(state).drivers / kind / f"{kind}.py"
         state.mkdir(mode=0o700, parents=True, exist_ok=True)
         script.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not script.exists():

@@ -68,5 +68,5 @@ def fail(own: Session, summary: str, details: Iterable[str] = ()) -> NoReturn:
     print(f"Ended with {summary}")
     with suppress(OSError):
         error = {"summary": summary, "traceback": "\n".join(details)}
-        files.publish_json(own.folder.attempt(own.attempt) / "error.json", error)
+        files.publish_json(own.folder.script_error(own.attempt), error)
     sys.exit(1)

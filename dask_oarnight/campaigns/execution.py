@@ -112,7 +112,7 @@ class Execution:
 
     def run(self, command: Sequence[str], output: str, variables: Mapping[str, str]) -> Outcome:
         """``output`` is the path of its two files, without ``.out`` and ``.err``."""
-        cores = str(self._own.folder.record["task_size"][0])
+        cores = str((self._own.folder.record.task_size or (1, 0))[0])
         # A worker holds these at 1, unless the user chose otherwise.
         pools = {name: cores for name in _THREAD_POOLS if os.environ.get(name) == "1"}
         environment = {

@@ -14,9 +14,10 @@ from dask_oarnight.campaigns.unfolding import Command
 from dask_oarnight.errors import DamagedRun, Refused
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.history import LIVE, History, Status
-from dask_oarnight.runs.journal import Event, read_events
-from dask_oarnight.tracking.refresh import RunState
+from dask_oarnight.runs.history import History
+from dask_oarnight.runs.journal import read_lines
+from dask_oarnight.runs.states import LIVE, Status
+from dask_oarnight.tracking.state import RunState
 
 STATES = ("pending", "running", "done", "failed")
 _PER_FOLDER = 1000
@@ -51,13 +52,13 @@ class Ledger:
         self._folder = folder
         self.size: int = files.read_json(folder.campaign / "sweep.json").get("size", 0)
         self._states: dict[int, str] = {}
-        self._tries: dict[int, Event] = {}
+        self._tries: dict[int, dict[str, Any]] = {}
         self._errors: dict[int, str] = {}
         live = history.current.number if history.status is Status.RUNNING else None
         counted_from = history.failures_count_from
         # Hosts' clocks differ, so only one node's events are taken in their order.
         under_way: set[tuple[int, str]] = set()
-        for event in read_events(str(journals(folder))) if journals(folder).is_dir() else ():
+        for event in read_lines(str(journals(folder))) if journals(folder).is_dir() else ():
             number, kind = event["number"], event["event"]
             if self._states.get(number) == "done":
                 continue

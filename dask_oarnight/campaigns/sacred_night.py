@@ -31,10 +31,10 @@ def _queue() -> Queue:
 def _place() -> Document:
     own, node = own_session(), own_node()
     record = own.folder.record
-    asked = record.get("cluster") or ""
+    asked = record.cluster or ""
     return {
         "job_id": own.folder.history().attempt(own.attempt).job_id,
-        "site": record["site"],
+        "site": record.site,
         "cluster": asked if asked and "," not in asked else text.cluster_of(node),
         "node": node,
     }

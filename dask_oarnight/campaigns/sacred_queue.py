@@ -15,7 +15,8 @@ from dask_oarnight.campaigns.databases import Database, Document
 from dask_oarnight.errors import DamagedRun
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.history import LIVE
+from dask_oarnight.runs.paths import StatePaths
+from dask_oarnight.runs.states import LIVE
 from dask_oarnight.tracking.refresh import refresh_status
 
 WAITING = ("QUEUED", "INTERRUPTED")
@@ -213,7 +214,9 @@ def _is_live(state_directory: Path, run: str, attempt: int) -> bool | None:
     with suppress(DamagedRun):
         if (
             run.isalnum()
-            and refresh_status(RunFolder(state_directory / "runs" / run)).history.attempt(attempt).status
+            and refresh_status(RunFolder(StatePaths(state_directory).runs / run))
+            .history.attempt(attempt)
+            .status
             not in LIVE
         ):
             return False

@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+import time
 from itertools import islice
 from typing import Any
 
@@ -28,7 +29,8 @@ def _record(own: Session, event: str, number: int, **details: Any) -> None:
     with _writing:
         if os.getpid() not in _journals:
             _journals[os.getpid()] = Journal(ledger.journals(own.folder), f"{own.attempt}-{files.HOST}")
-        _journals[os.getpid()].record(event, own.attempt, number=number, **details)
+        line = {"time": time.time(), "event": event, "attempt": own.attempt, "number": number}
+        _journals[os.getpid()].append(line | details)
 
 
 def run_command(number: int, uid: str, line: str) -> None:

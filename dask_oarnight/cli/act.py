@@ -17,7 +17,7 @@ from dask_oarnight.planning.calendar import named_zone
 from dask_oarnight.planning.durations import parse_duration
 from dask_oarnight.runs.bad_nodes import BadNodes
 from dask_oarnight.runs.folder import RunFolder, newest_first
-from dask_oarnight.runs.history import CUT_SHORT, LIVE, Status
+from dask_oarnight.runs.states import CUT_SHORT, LIVE, Status
 from dask_oarnight.sites import remote_runs
 from dask_oarnight.tracking.refresh import refresh_status, refresh_statuses
 
@@ -41,7 +41,7 @@ def cancel(
         raise BadInput("Say what to cancel, in one way: RUN..., --experiment NAME or --all.")
     problems: list[str] = []
     if not chosen:
-        runs = [run for run in newest_first(state) if everything or run.record["experiment"] == experiment]
+        runs = [run for run in newest_first(state) if everything or run.record.experiment == experiment]
         if experiment and not runs:
             raise BadInput(
                 f"There is no experiment {experiment!r}. 'oarnight status --group-by experiment' lists them."
@@ -97,11 +97,11 @@ def resume(
       oarnight resume last
       oarnight resume --update-code --keep-results experiment
     """
-    if folder.record.get("campaign") == "sweep" and not failed and not folder.is_mirror:
+    if folder.record.campaign == "sweep" and not failed and not folder.is_mirror:
         from dask_oarnight.campaigns.ledger import check_something_is_left
 
         check_something_is_left(refresh_status(folder))
-    elif failed and "campaign" not in folder.record:
+    elif failed and not folder.record.campaign:
         raise BadInput(f"Run {folder.id} is a script, not a sweep or a Sacred queue. Leave --failed out.")
     options: dict[str, Any] = {
         "update_code": update_code,
@@ -139,7 +139,7 @@ def deploy(state: Path, restrict_to: str | None, as_json: bool) -> None:
         print_json([run.to_json() for run in tried])
     else:
         for run in tried:
-            where = f"{run.folder.record['site']}, {text.moment(run.start or 0, run.folder.zone)}"
+            where = f"{run.folder.record.site}, {text.moment(run.start or 0, run.folder.zone)}"
             booked = f"Job {run.history.current.job_id} starts at {where}."
             say(f"Run {run.folder.id} is {run.status}. {run.history.reason or booked}")
         if not tried:

@@ -12,7 +12,7 @@ from dask_oarnight.control import removal
 from dask_oarnight.errors import Refused
 from dask_oarnight.planning.durations import parse_duration
 from dask_oarnight.runs.folder import RunFolder, newest_first
-from dask_oarnight.runs.history import LIVE
+from dask_oarnight.runs.states import LIVE
 from dask_oarnight.tracking.refresh import refresh_statuses
 
 
@@ -42,14 +42,12 @@ def clean(state: Path, chosen: list[RunFolder], older_than: str, yes: bool, dry_
     warn(problems)
     if live := [run.folder.id for run in runs if run.status in LIVE and chosen]:
         raise Refused(f"Still live: {text.some_of(live)}. Cancel first, or wait.")
-    old = [
-        run for run in runs if run.status not in LIVE and removal.ended_at(run.history) <= time.time() - age
-    ]
+    old = [run for run in runs if run.status not in LIVE and run.history.last_activity <= time.time() - age]
     for run in old:
         kept = removal.users_files(run.folder)
         keeping = f", keeping {text.count(len(kept), 'file')} that the script wrote" if kept else ""
         size = format_bytes(removal.size(run.folder, kept))
-        say(f"{run.folder.id} {run.folder.record['name']} {run.status}: {size}{keeping}")
+        say(f"{run.folder.id} {run.folder.record.name} {run.status}: {size}{keeping}")
     if not old:
         say("Nothing to remove.")
     elif not dry_run:

@@ -3,7 +3,6 @@
 import asyncio
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -12,6 +11,7 @@ from dask_oarnight.errors import Refused
 from dask_oarnight.night.common.link import Link
 from dask_oarnight.night.common.plan import LOOPBACK
 from dask_oarnight.run import live_cluster
+from dask_oarnight.runs.events import Started
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.sites import remote_runs
 
@@ -37,11 +37,11 @@ def dashboard(state: Path, folder: RunFolder, port: int, print_only: bool) -> No
             asyncio.run(_tunnel(folder, live_cluster(folder), port, print_only))
 
 
-async def _tunnel(folder: RunFolder, job: dict[str, Any], port: int, print_only: bool) -> None:
+async def _tunnel(folder: RunFolder, job: Started, port: int, print_only: bool) -> None:
     """Through the supervisor's TLS port: oarsh forwards no ports, and plain ssh may not reach a shared node."""
 
     async def connect(op: str) -> Link:
-        link = await asyncio.wait_for(Link.open(job["supervisor"], folder.certificate), 20)
+        link = await asyncio.wait_for(Link.open(list(job.supervisor), folder.certificate), 20)
         link.send(op)
         return link
 
@@ -54,15 +54,15 @@ async def _tunnel(folder: RunFolder, job: dict[str, Any], port: int, print_only:
         remote = (await (await connect("roster")).receive() or {}).get("dashboard")
     except (OSError, asyncio.TimeoutError) as error:
         raise Refused(
-            f"Cannot reach the control node, {job['control_node']}: {error!r}. Try from the frontend."
+            f"Cannot reach the control node, {job.control_node}: {error!r}. Try from the frontend."
         ) from None
     if not remote:
         raise Refused(f"Run {folder.id} has no dashboard: scheduler_options turns it off.")
-    frontend = folder.record["frontend"]
+    frontend = folder.record.frontend
     if print_only:
         port = port or remote["port"]
         if frontend:
-            say(f"ssh -N -L {port}:{LOOPBACK}:{remote['port']} -J {frontend} {job['control_node']}")
+            say(f"ssh -N -L {port}:{LOOPBACK}:{remote['port']} -J {frontend} {job.control_node}")
         say(f"http://{LOOPBACK}:{port if frontend else remote['port']}{remote['path']}")
         return
     server = await asyncio.start_server(carry, LOOPBACK, port)

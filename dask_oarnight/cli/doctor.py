@@ -26,6 +26,7 @@ from dask_oarnight.options import config
 from dask_oarnight.options.request import OPTIONS, Request, parse_option
 from dask_oarnight.planning.calendar import named_zone
 from dask_oarnight.runs import launcher
+from dask_oarnight.runs.paths import StatePaths
 
 _NETWORK_FILE_SYSTEMS = (
     "nfs",
@@ -200,7 +201,7 @@ def _interpreter(finder: WindowFinder) -> Iterator[Finding]:
 
 def _routes(finder: WindowFinder) -> Iterator[Finding]:
     backend = finder.backend
-    run_launcher = finder.state_directory / "runs" / "id" / "launch"
+    run_launcher = StatePaths(finder.state_directory).run("id").launcher
     has_hook = triggers.hook_command(backend, run_launcher, create=False)
     cron = "Until then, run 'oarnight deploy' from cron."
     if has_hook:

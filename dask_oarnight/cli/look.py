@@ -14,7 +14,8 @@ from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.worker_names import node_of
 from dask_oarnight.sites import mirror
-from dask_oarnight.tracking.refresh import RunState, refresh_status
+from dask_oarnight.tracking.refresh import refresh_status
+from dask_oarnight.tracking.state import RunState
 
 
 @command()

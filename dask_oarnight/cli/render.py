@@ -11,8 +11,9 @@ import click
 
 from dask_oarnight import text
 from dask_oarnight.errors import BackendDown
-from dask_oarnight.runs.history import LIVE, Attempt, Status
-from dask_oarnight.tracking.refresh import RunState
+from dask_oarnight.runs.attempt import Attempt
+from dask_oarnight.runs.states import LIVE, Status
+from dask_oarnight.tracking.state import RunState
 
 _COLOURS = {
     Status.QUEUED: "yellow",
@@ -45,25 +46,24 @@ def _row(state: RunState, now: float) -> list[str]:
     attempt = (
         history.current if history.current.job_id or status in LIVE else history.previous or history.current
     )
-    job, start = attempt.job, state.start if status in LIVE else attempt.start
+    start = state.start if status in LIVE else attempt.start
     left = tasks = nodes = "-"
-    if status is Status.RUNNING:
-        left = _compact(job["end"] - now)
-    if "hosts" in job:
-        working = len(job["hosts"]) - len(attempt.node_troubles)
-        nodes = str(working) if working == job.get("nodes", working) else f"{working}/{job['nodes']}"
-        if (progress := state.folder.progress(attempt.number)).get("total"):
-            tasks = f"{progress['done']}/{progress['total']}"
-    elif job:
-        nodes = str(job["nodes"])
+    if attempt.job and attempt.terms:
+        nodes = str(attempt.terms.nodes)
+    if attempt.started:
+        left = _compact(attempt.started.end - now) if status is Status.RUNNING else "-"
+        working = str(len(attempt.hosts) - len(attempt.node_troubles))
+        nodes = working if nodes in (working, "-") else f"{working}/{nodes}"
+        progress = state.folder.progress(attempt.number)
+        tasks = f"{progress.done}/{progress.total}" if progress.total else "-"
     when = text.short_moment(start, state.folder.zone) if start else "-"
-    names = (text.printable(record[key]) for key in ("name", "experiment"))
+    names = map(text.printable, (record.name, record.experiment))
     return [
-        record["id"],
+        record.id,
         *names,
         status.value,
-        record["site"],
-        job.get("job_id", "-"),
+        record.site,
+        attempt.job_id or "-",
         when,
         left,
         nodes,
@@ -135,7 +135,7 @@ def wrap(words: str, width: int, indent: str = "") -> str:
 def sweep_commands(state: RunState, form: str = "json") -> dict[str, Any]:
     """What became of a sweep's commands, under "json" or "story". Nothing for any other run."""
     folder = state.folder
-    if folder.record.get("campaign") != "sweep":
+    if folder.record.campaign != "sweep":
         return {}
     if folder.is_mirror:
         from dask_oarnight.sites.mirror import frontend_of
@@ -152,9 +152,9 @@ def sweep_commands(state: RunState, form: str = "json") -> dict[str, Any]:
 def story(state: RunState, width: int) -> Iterator[str]:
     folder, history = state.folder, state.history
     record = folder.record
-    yield wrap(f"Run {folder.id} ({record['name']}) is {state.status}. {history.reason or ''}", width)
-    asked = text.moment(record["created"], folder.zone)
-    yield wrap(f"Experiment {record['experiment']}, submitted {asked} at {record['site']}", width, "  ")
+    yield wrap(f"Run {folder.id} ({record.name}) is {state.status}. {history.reason or ''}", width)
+    asked = text.moment(record.created, folder.zone)
+    yield wrap(f"Experiment {record.experiment}, submitted {asked} at {record.site}", width, "  ")
     yield f"  {text.printable(str(folder))}"
     yield from (wrap(line, width, "  ") for line in sweep_commands(state, "story").get("story", ()))
     for attempt in history.jobs:
@@ -167,15 +167,15 @@ def story(state: RunState, width: int) -> Iterator[str]:
 def _attempt_story(state: RunState, attempt: Attempt, width: int) -> Iterator[str]:
     zone, start, end = state.folder.zone, attempt.start or 0, attempt.end or 0
     yield f"Attempt {attempt.number}: {attempt.status}, job {attempt.job_id}"
-    if attempt.status is Status.BOOKED:
-        reserved = attempt.job["booking"] == "reserve"
+    if attempt.status is Status.BOOKED and attempt.booked:
+        reserved = attempt.booked.booking == "reserve"
         verb = (
             "Starts" if reserved else "Predicted to start" if state.job and state.job.start else "Not before"
         )
         start = state.start or start
         lines = [f"{verb} {text.moment(start, zone)}, in {text.duration(start - time.time())}"]
         lines.append(
-            f"{text.count(attempt.job['nodes'], 'node')} for {text.duration(end - (attempt.start or 0))}"
+            f"{text.count(attempt.booked.nodes, 'node')} for {text.duration(end - (attempt.start or 0))}"
         )
     elif attempt.hosts:
         running = attempt.status is Status.RUNNING
@@ -185,18 +185,14 @@ def _attempt_story(state: RunState, attempt: Attempt, width: int) -> Iterator[st
         lines = [f"Started {text.moment(start, zone)}, {length}"]
         lines.append(f"{text.count(len(attempt.hosts), 'node')}: {text.some_of(attempt.hosts, 8)}")
         counts = state.folder.task_counts(attempt.number)
-        if counts["total"]:
-            lines.append(
-                f"Tasks: {counts['done']:,} of {counts['total']:,} done, {counts['failed']:,} failed"
-            )
-        if counts["saved"] or counts["reused"]:
-            lines.append(f"Results: {counts['saved']:,} saved, {counts['reused']:,} reused")
+        if counts.total:
+            lines.append(f"Tasks: {counts.done:,} of {counts.total:,} done, {counts.failed:,} failed")
+        if counts.saved or counts.reused:
+            lines.append(f"Results: {counts.saved:,} saved, {counts.reused:,} reused")
     else:
         lines = ["It never started."]
-    lines += [
-        f"Node {node['host']} was {node['trouble']}: {node['reason']}" for node in attempt.node_troubles[:20]
-    ]
+    lines += [f"Node {node.host} was {node.trouble}: {node.reason}" for node in attempt.node_troubles[:20]]
     lines += [attempt.reason] if attempt.reason and attempt.reason != state.history.reason else []
     yield from (wrap(line, width, "  ") for line in lines)
-    for line in ((attempt.outcome or {}).get("traceback") or "").splitlines()[-12:]:
+    for line in ((attempt.outcome and attempt.outcome.traceback) or "").splitlines()[-12:]:
         yield f"  | {text.printable(line)}"

@@ -60,12 +60,10 @@ def fetch(state: Path, folder: RunFolder) -> None:
       oarnight fetch last
     """
     if not folder.is_mirror:
-        say(f"Run {folder.id} ran on this site: its files are already in {folder.record['directory']}.")
+        say(f"Run {folder.id} ran on this site: its files are already in {folder.record.directory}.")
         return
     number = 0
     for number, line in enumerate(remote_runs.fetch(folder), 1):
         if number <= 50:
             say(line)
-    say(
-        f"Fetched {text.count(number, 'file')} from {folder.record['site']}." if number else "Nothing is new."
-    )
+    say(f"Fetched {text.count(number, 'file')} from {folder.record.site}." if number else "Nothing is new.")

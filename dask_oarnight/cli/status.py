@@ -17,11 +17,12 @@ from dask_oarnight import text
 from dask_oarnight.cli import render
 from dask_oarnight.cli.common import Function, command, json_option, print_json, runs_argument, warn
 from dask_oarnight.runs.folder import RunFolder, newest_first
-from dask_oarnight.runs.history import LIVE, Status
-from dask_oarnight.tracking.refresh import RunState, refresh_statuses
+from dask_oarnight.runs.states import LIVE, Status
+from dask_oarnight.tracking.refresh import refresh_statuses
+from dask_oarnight.tracking.state import RunState
 
 _GROUPS: dict[str, Callable[[RunState], str]] = {
-    "experiment": lambda state: state.folder.record["experiment"],
+    "experiment": lambda state: state.folder.record.experiment,
     "cluster": lambda state: _clusters(state) or "any cluster",
     "status": lambda state: state.status.value,
 }
@@ -30,7 +31,7 @@ _GROUPS: dict[str, Callable[[RunState], str]] = {
 def _clusters(state: RunState) -> str:
     """The clusters asked for, or else those that the hosts' names tell."""
     seen = {text.cluster_of(host) for attempt in state.history.jobs for host in attempt.hosts}
-    return str(state.folder.record.get("cluster") or ",".join(sorted(seen)))
+    return str(state.folder.record.cluster or ",".join(sorted(seen)))
 
 
 def _with_commands(state: RunState) -> dict[str, Any]:
@@ -65,14 +66,12 @@ class _View:
     group_by: str | None
 
     def select(self, problems: list[str]) -> list[RunState]:
-        folders = sorted(self.chosen, key=lambda run: -run.record["created"]) or newest_first(
+        folders = sorted(self.chosen, key=lambda run: -run.record.created) or newest_first(
             self.state, problems
         )
         if pattern := self.experiment:
             folders = [
-                f
-                for f in folders
-                if pattern == (name := f.record["experiment"]) or fnmatchcase(name, pattern)
+                f for f in folders if pattern == (name := f.record.experiment) or fnmatchcase(name, pattern)
             ]
         return [
             state

@@ -23,11 +23,13 @@ from dask_oarnight.planning.durations import parse_duration
 from dask_oarnight.planning.policy import GRID5000
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.history import LIVE, Status
+from dask_oarnight.runs.paths import StatePaths
 from dask_oarnight.runs.program import Program
+from dask_oarnight.runs.states import LIVE, Status
 from dask_oarnight.runs.worker_names import node_of
-from dask_oarnight.tracking.observer import is_job_of
-from dask_oarnight.tracking.refresh import RunState, backend_of, refresh_statuses
+from dask_oarnight.tracking.observer import backend_of, is_job_of
+from dask_oarnight.tracking.refresh import refresh_statuses
+from dask_oarnight.tracking.state import RunState
 
 _MANY_TASKS = 20
 
@@ -70,9 +72,7 @@ _BASE |= dict.fromkeys(("notify", "inputs", "stage_in", "stage_out"), ())
 def shortfalls(case: Case, run: RunState) -> Iterator[str]:
     history, asked = run.history, _BASE | case.options
     for attempt in history.attempts:
-        yield from (
-            f"{node['host']} was {node['trouble']}: {node['reason']}" for node in attempt.node_troubles
-        )
+        yield from (f"{node.host} was {node.trouble}: {node.reason}" for node in attempt.node_troubles)
     if run.status is not Status.COMPLETED:
         yield " ".join([f"the run is {run.status}.", history.reason or "", *history.notes])
         return
@@ -118,7 +118,7 @@ def _book(case: Case, state: Path, options: dict[str, Any]) -> RunFolder | None:
         if finder.request.queue in GRID5000.batch_queues and finder.backend.platform():
             resolved = replace(resolved, request=replace(resolved.request, booking="batch"))
     # A copy in a folder of its own, so that nothing else is frozen with it.
-    script = state / "verify" / "probe.py"
+    script = StatePaths(state).probe
     script.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     files.publish(script, Path(__file__).parents[1].joinpath("control/probe.py").read_text())
     return (

@@ -10,11 +10,14 @@ from dask_oarnight.booking import preflight, strays, triggers
 from dask_oarnight.booking.booker import Booker
 from dask_oarnight.errors import BackendDown, BadInput, Refused
 from dask_oarnight.runs import snapshot
+from dask_oarnight.runs.attempt import Attempt
+from dask_oarnight.runs.events import Cancelled, Resumed, Vanished
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.history import LIVE, Attempt, Status
+from dask_oarnight.runs.states import LIVE, Status
 from dask_oarnight.sites import mirror
-from dask_oarnight.tracking.observer import Observer, is_job_of
-from dask_oarnight.tracking.refresh import RunState, backend_of, refresh_status
+from dask_oarnight.tracking.observer import Observer, backend_of, is_job_of
+from dask_oarnight.tracking.refresh import refresh_status
+from dask_oarnight.tracking.state import RunState
 
 # How long a cancelled job has to stop cleanly, and how long the batch system has to remove a job.
 _CLEAN_STOP, _REMOVAL = 90, 60
@@ -48,13 +51,12 @@ def cancel(folder: RunFolder) -> bool:
             observer.refuse_foreign(folder, state.history)
         if was_live:
             journal = folder.journal("day")
-            journal.record("cancelled", attempt.number)
+            journal.record(Cancelled(attempt=attempt.number))
             if not attempt.job_id:
-                journal.record(
-                    "vanished", attempt.number, status=Status.CANCELLED, reason="Cancelled by the user."
-                )
+                reason = "Cancelled by the user."
+                journal.record(Vanished(attempt=attempt.number, status=Status.CANCELLED, reason=reason))
     triggers.drop_hooks(observer.backend, state.history.attempts[-2:])
-    job_ids = [attempt.job["job_id"]] if attempt.job_id and attempt.status in LIVE else []
+    job_ids = [attempt.job_id] if attempt.job_id and attempt.status in LIVE else []
     if attempt.submissions and not attempt.job_id:
         job_ids = [job.id for job in observer.backend.own_jobs() if is_job_of(attempt, job)]
     for job_id in job_ids:
@@ -130,11 +132,9 @@ def resume(
         check_resumable(state, update_code)
         waiting = state.status is Status.QUEUED
         # The user has vouched for the results under the code that is still to run, and not under any newer.
-        keep_results |= (
-            waiting
-            and not update_code
-            and history.current.events.get("resumed", {}).get("keep_results", False)
-        )
+        earlier = history.current.resumed
+        if waiting and earlier and not update_code:
+            keep_results |= earlier.keep_results
         booker = Booker(folder, journal)
         if reservation:
             booker.finder.when(int(time.time()), reservation)
@@ -147,13 +147,15 @@ def resume(
                 notes = _freeze_again(folder, old_version, version)
                 fate = "kept" if keep_results else "set aside (--keep-results keeps them)"
                 notes.append(f"Today's code is frozen. Results saved so far are {fate}.")
+            failed = failed or history.failures_count_from == number > 1
             journal.record(
-                "resumed",
-                number,
-                code=version,
-                keep_results=keep_results,
-                reservation=reservation,
-                failed=failed or history.failures_count_from == number > 1,
+                Resumed(
+                    attempt=number,
+                    code=version,
+                    keep_results=keep_results,
+                    reservation=reservation,
+                    failed=failed,
+                )
             )
             booker.book_now()
         except (Refused, BadInput):
@@ -163,7 +165,7 @@ def resume(
             raise
     if not update_code and history.current.status is Status.FAILED and folder.request.snapshot:
         notes.append(
-            f"This runs the code frozen on {text.moment(folder.record['created'], folder.zone)} or at the last "
+            f"This runs the code frozen on {text.moment(folder.record.created, folder.zone)} or at the last "
             "--update-code. After a bug fix, cancel and pass --update-code."
         )
     return RunState(folder, folder.history()), notes

@@ -6,24 +6,11 @@ from pathlib import Path
 
 from dask_oarnight.errors import Refused
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.history import LIVE, History
+from dask_oarnight.runs.paths import StatePaths
 from dask_oarnight.runs.snapshot import Snapshot
+from dask_oarnight.runs.states import LIVE
 from dask_oarnight.sites import mirror
-from dask_oarnight.tracking.refresh import backend_of
-
-# What we put in a run's folder. Anything else there is the user's.
-_OURS = {
-    *("attempts", "campaign", "claims", "code", "events", "results"),
-    *("dashboard-token", "dask.json", "environment", "launch", "prologue"),
-    *("fetched.json", "order.json", "shipment.tar"),
-    *("report.html", "request.json", "run.json", "tls.pem"),
-}
-
-
-def ended_at(history: History) -> float:
-    return max(
-        (event["time"] for attempt in history.attempts for event in attempt.events.values()), default=0
-    )
+from dask_oarnight.tracking.observer import backend_of
 
 
 def _files(top: Path) -> Iterator[Path]:
@@ -35,12 +22,19 @@ def _files(top: Path) -> Iterator[Path]:
 
 
 def users_files(folder: RunFolder) -> set[Path]:
-    written = {Path(path) for code in folder.path.glob("code/*") for path in Snapshot(code).written_files()}
+    written = {
+        Path(path) for code in folder.code_versions.glob("*") for path in Snapshot(code).written_files()
+    }
     return written | beside_ours(folder)
 
 
 def beside_ours(folder: RunFolder) -> set[Path]:
-    return {path for entry in folder.path.iterdir() if entry.name not in _OURS for path in _files(entry)}
+    return {
+        path
+        for entry in folder.path.iterdir()
+        if entry.name not in folder.own_names()
+        for path in _files(entry)
+    }
 
 
 def size(folder: RunFolder, without: Collection[Path]) -> int:
@@ -49,8 +43,8 @@ def size(folder: RunFolder, without: Collection[Path]) -> int:
 
 def remove(folder: RunFolder) -> str | None:
     """Returns where the user's files went, if there were any."""
-    kept = folder.state_directory / "kept" / folder.id
-    doomed = folder.path.with_name(f".{folder.id}.removed")
+    kept = StatePaths(folder.state_directory).kept / folder.id
+    doomed = StatePaths(folder.state_directory).hidden(folder.id, ".removed").path
     with folder.claim():
         history = folder.history()
         if history.status in LIVE:
@@ -66,7 +60,5 @@ def remove(folder: RunFolder) -> str | None:
         folder.path.rename(doomed)
     shutil.rmtree(doomed)
     for attempt in [] if folder.is_mirror else history.jobs:
-        backend_of(folder).forget(attempt.job["job_id"])
-    return (
-        " and ".join([str(kept)] * bool(theirs) + [f"{folder.record['site']}:{there}"] * bool(there)) or None
-    )
+        backend_of(folder).forget(str(attempt.job_id))
+    return " and ".join([str(kept)] * bool(theirs) + [f"{folder.record.site}:{there}"] * bool(there)) or None

@@ -4,13 +4,16 @@ The page is published without its charts first, in case the job ends before they
 """
 
 import gc
+import os
 import sys
 
 from dask_oarnight.runs import files
+from dask_oarnight.runs.events import Ended
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.history import History
-from dask_oarnight.runs.journal import read_events
-from dask_oarnight.tracking.refresh import RunState
+from dask_oarnight.tracking.state import RunState
+
+# For the tests, most of which would spend a fifth of their time on charts that they never look at.
+_WITHOUT_CHARTS = "_OARNIGHT_PLAIN_REPORTS"
 
 
 def main(path: str) -> None:
@@ -19,13 +22,13 @@ def main(path: str) -> None:
     from dask_oarnight.report.page import render
 
     folder = RunFolder(path)
-    events = read_events(f"{path}/events")
     # The supervisor says "ended" only once this report exists, so its verdict is taken as the end.
-    events += [event | {"event": "ended"} for event in events if event["event"] == "verdict"]
-    state = RunState(folder, History(events, folder.record["max_attempts"]))
+    verdicts = (attempt.verdict for attempt in folder.history().attempts if attempt.verdict)
+    state = RunState(folder, folder.history(Ended(attempt=verdict.attempt) for verdict in verdicts))
     try:
         files.publish(folder.report, render(state, with_charts=False))
-        files.publish(folder.report, render(state))
+        if _WITHOUT_CHARTS not in os.environ:
+            files.publish(folder.report, render(state))
     except OSError as error:
         sys.exit(f"The report was not written: {error.strerror}. 'oarnight report' writes it later.")
     gc.freeze()

@@ -16,7 +16,7 @@ from matplotlib.patches import Patch
 
 from dask_oarnight import text
 from dask_oarnight.report.figures import COLOURS, Figures
-from dask_oarnight.runs.history import Status
+from dask_oarnight.runs.states import Status
 
 _STYLE = {
     "svg.fonttype": "none",
@@ -88,8 +88,7 @@ class Charts:
         for figures, offset in zip(self._attempts, self._offsets, strict=True):
             length = figures.end - figures.start
             lost = {
-                n["host"]: min(max(n["time"] - figures.start, 0), length)
-                for n in figures.attempt.node_troubles
+                n.host: min(max(n.time - figures.start, 0), length) for n in figures.attempt.node_troubles
             }
             hosts = figures.attempt.hosts
             ends = [offset + lost.get(host, length) for host in hosts]

@@ -6,8 +6,10 @@ from typing import Any
 
 from dask_oarnight import text
 from dask_oarnight.runs import files
-from dask_oarnight.runs.history import CUT_SHORT, Attempt, Status
-from dask_oarnight.tracking.refresh import RunState
+from dask_oarnight.runs.attempt import Attempt
+from dask_oarnight.runs.progress import TaskCounts
+from dask_oarnight.runs.states import CUT_SHORT, Status
+from dask_oarnight.tracking.state import RunState
 
 COLOURS = {
     Status.QUEUED: "#8a6d00",
@@ -29,7 +31,7 @@ class Figures:
 
     attempt: Attempt
     metrics: dict[str, Any]
-    counts: dict[str, int]
+    counts: TaskCounts
 
     @property
     def start(self) -> float:
@@ -42,7 +44,7 @@ class Figures:
 
     @property
     def booked(self) -> float:
-        return float(self.attempt.job["end"] - self.start)
+        return self.attempt.started.end - self.start if self.attempt.started else 0
 
     @property
     def kinds(self) -> dict[str, list[float]]:
@@ -66,7 +68,7 @@ def collect(state: RunState) -> list[Figures]:
     return [
         Figures(
             attempt,
-            files.read_json(folder.attempt(attempt.number) / "metrics.json"),
+            files.read_json(folder.metrics(attempt.number)),
             folder.task_counts(attempt.number),
         )
         for attempt in state.history.attempts
@@ -91,11 +93,11 @@ def advice(state: RunState, attempts: list[Figures]) -> Iterator[str]:
     )
     yield f"Attempt {last.attempt.number} used {text.duration(used)} of {text.duration(last.booked)}.{shorter}"
     if any(figures.attempt.status in CUT_SHORT for figures in attempts) and not any(
-        figures.counts["saved"] for figures in attempts
+        figures.counts.saved for figures in attempts
     ):
         yield "No task result was saved, so each attempt starts its tasks again. @checkpointed keeps them."
     yield from _load_advice(last)
-    if troubles := {node["host"] for figures in attempts for node in figures.attempt.node_troubles}:
+    if troubles := {node.host for figures in attempts for node in figures.attempt.node_troubles}:
         yield f"The run lost {text.some_of(sorted(troubles))}. 'oarnight nodes' shows which nodes later bookings leave out."
 
 

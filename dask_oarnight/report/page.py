@@ -11,7 +11,7 @@ import jinja2
 from dask_oarnight import text
 from dask_oarnight.report.figures import COLOURS, Figures, advice, collect
 from dask_oarnight.runs.snapshot import Snapshot
-from dask_oarnight.tracking.refresh import RunState
+from dask_oarnight.tracking.state import RunState
 
 
 def _errors(attempts: Iterable[Figures]) -> dict[str, dict[str, Any]]:

@@ -9,7 +9,8 @@ from dask_oarnight.options.request import Request
 from dask_oarnight.results import stamps
 from dask_oarnight.results.modules import TOOLS
 from dask_oarnight.results.past import Past
-from dask_oarnight.runs.history import Attempt, History
+from dask_oarnight.runs.events import Started
+from dask_oarnight.runs.history import History
 from dask_oarnight.runs.program import installed_content, installed_records
 from dask_oarnight.runs.selection import CODE
 from dask_oarnight.runs.snapshot import Snapshot
@@ -51,7 +52,7 @@ class Grounds:
         came_home: Callable[[str], bool],
     ) -> None:
         self._past = Past(lambda: history, number)
-        self._earlier = [own for own in history.attempts if own.number < number and "started" in own.events]
+        self._earlier = [own.started for own in history.attempts if own.number < number and own.started]
         # Code that is not frozen may differ from one attempt to the next.
         is_live = snapshot.frozen(snapshot.program.script) == snapshot.program.script
         self._live = snapshot.live_code() if is_live else []
@@ -84,7 +85,7 @@ class Grounds:
         if not self._earlier:
             return _digest(self.digests), []
         last = self._earlier[-1]
-        is_vouched = self._past.is_vouched_for(last.number)
+        is_vouched = self._past.is_vouched_for(last.attempt)
         verdicts = {
             "code": not is_vouched and self._has_new_code(last),
             "packages": not is_vouched and self._has_new_packages(last),
@@ -93,24 +94,26 @@ class Grounds:
         }
         if changed := [name for name, has_changed in verdicts.items() if has_changed]:
             return _digest([self.digests, self._past.attempt]), changed
-        return last.events["started"]["results"]["folder"], []
+        return str(last.results["folder"]), []
 
-    def _differs(self, last: Attempt, name: str, paths: Iterable[str] = ()) -> bool:
+    def _differs(self, last: Started, name: str, paths: Iterable[str] = ()) -> bool:
         """Where the last attempt recorded no such digest, the dates of ``paths`` decide."""
-        before = last.events["started"]["results"]
+        before = last.results
         if name in before:
             return bool(before[name] != self.digests[name])
-        return any(self._past.is_after_start(last.number, stamps.dates(path).changed) for path in paths)
+        return any(self._past.is_after_start(last.attempt, stamps.dates(path).changed) for path in paths)
 
-    def _has_new_code(self, last: Attempt) -> bool:
-        if "sources" not in last.events["started"]["results"]:
+    def _has_new_code(self, last: Started) -> bool:
+        if "sources" not in last.results:
             return self._differs(last, "code")
         # A settings file that the run itself wrote is its output. A call that reads one has it in its receipt.
         settings = [path for path in self._live if not path.endswith(CODE)]
-        is_edited = any(self._past.is_after_end(last.number, stamps.dates(path).changed) for path in settings)
+        is_edited = any(
+            self._past.is_after_end(last.attempt, stamps.dates(path).changed) for path in settings
+        )
         return is_edited or self._differs(last, "sources")
 
-    def _has_new_packages(self, last: Attempt) -> bool:
+    def _has_new_packages(self, last: Started) -> bool:
         return self._differs(last, "packages") or self._differs(
             last, "installed", map(str, self._records.values())
         )

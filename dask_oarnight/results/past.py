@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from functools import cached_property
 
-from dask_oarnight.runs.history import Attempt, History
+from dask_oarnight.runs.attempt import Attempt
+from dask_oarnight.runs.history import History
 
 _SECOND = 10**9
 # Files get their dates from a clock that may lag by a tick.
@@ -24,9 +25,9 @@ class Past:
     def _periods(self) -> dict[int, tuple[float, float]]:
         periods = {}
         for own in self._attempts:
-            if "started" in own.events:
+            if own.started:
                 # Files still come home between the verdict and the end.
-                end = own.events.get("ended", {}).get("time") or own.end or 0
+                end = own.ended.time if own.ended else own.end or 0
                 last = float("inf") if own.number == self.attempt else end * _SECOND
                 periods[own.number] = ((own.start or 0) * _SECOND - _TICK, last)
         return periods
@@ -42,15 +43,15 @@ class Past:
 
     def lost_a_node(self, attempt: int) -> bool:
         (own,) = (own for own in self._attempts if own.number == attempt)
-        return bool(own.node_troubles) or "ended" not in own.events
+        return bool(own.node_troubles) or not own.ended
 
     def is_vouched_for(self, attempt: int) -> bool:
         """Whether the user has said that its results hold with today's code and packages."""
         code, vouched = 1, False
         for own in self._attempts:
-            if resume := own.events.get("resumed"):
+            if resume := own.resumed:
                 if own.number > attempt:
                     # The word given for one version of the code does not extend to the next.
-                    vouched = resume["keep_results"] or (vouched and resume["code"] == code)
-                code = resume["code"]
+                    vouched = resume.keep_results or (vouched and resume.code == code)
+                code = resume.code
         return vouched

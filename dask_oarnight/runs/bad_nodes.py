@@ -8,6 +8,7 @@ from pathlib import Path
 from dask_oarnight.errors import BadInput
 from dask_oarnight.planning.durations import WEEK
 from dask_oarnight.runs import files
+from dask_oarnight.runs.paths import StatePaths
 
 DEFAULT_LIFETIME = WEEK
 
@@ -21,7 +22,7 @@ class BadNode:
 
 class BadNodes:
     def __init__(self, state_directory: Path) -> None:
-        self._directory = state_directory / "bad-nodes"
+        self._directory = StatePaths(state_directory).bad_nodes
 
     def _entry(self, host: str) -> Path:
         if not re.fullmatch(r"\w[\w.-]*", host, re.ASCII):

@@ -2,25 +2,21 @@
 
 import json
 import os
-import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from dask_oarnight.runs import events
 from dask_oarnight.runs.files import private_opener, read_bytes
 
-Event = dict[str, Any]
-_RESERVE, _RESERVE_SIZE = "journal-reserve", 32 * 1024
+_RESERVE_SIZE = 32 * 1024
 _decode = json.JSONDecoder().decode
 
 
-def _fill(path: Path) -> None:
-    with open(path, "wb", opener=private_opener) as file:
+def set_room_aside(reserve: Path) -> None:
+    """Take disk space, as blank padding, so that an attempt's account can be written on a full disk."""
+    with open(reserve, "wb", opener=private_opener) as file:
         file.write(b" " * _RESERVE_SIZE)
-
-
-def set_room_aside(attempt: Path) -> None:
-    """Take disk space, as blank padding, so that the attempt's account can be written on a full disk."""
-    _fill(attempt / _RESERVE)
 
 
 class Journal:
@@ -31,9 +27,12 @@ class Journal:
         self._unwritten = b""
         self._size = 0
 
-    def record(self, event: str, attempt: int, **details: Any) -> None:
-        """Append an event. If the disk is full this raises, and the next call writes both."""
-        line = json.dumps({"time": time.time(), "event": event, "attempt": attempt, **details})
+    def record(self, event: events.Event) -> None:
+        """If the disk is full this raises, and the next call writes both."""
+        self.append(event.to_json())
+
+    def append(self, content: Mapping[str, object]) -> None:
+        line = json.dumps(content)
         self._unwritten += line.encode() + b"\n"
         self.flush()
 
@@ -45,12 +44,12 @@ class Journal:
         self._size += len(self._unwritten)
         self._unwritten = b""
 
-    def take_reserve(self, attempt: Path) -> None:
+    def take_reserve(self, reserve: Path) -> None:
         """Write into the room that was set aside by day, or else take some now. Call it first."""
         try:
-            (attempt / _RESERVE).rename(self._path)
+            reserve.rename(self._path)
         except FileNotFoundError:
-            _fill(self._path)
+            set_room_aside(self._path)
 
     def release(self) -> None:
         """Give back what is left of the reserve."""
@@ -62,8 +61,9 @@ class Journal:
         self._size = 0
 
 
-def read_events(directory: str) -> list[Event]:
-    events = []
+def read_lines(directory: str) -> list[dict[str, Any]]:
+    """As they are stored, whatever release wrote them."""
+    found = []
     for name in os.listdir(directory):
         try:
             lines = read_bytes(f"{directory}/{name}").decode(errors="replace").split("\n")
@@ -72,7 +72,12 @@ def read_events(directory: str) -> list[Event]:
         # What follows the last newline is padding, or a line that its writer has not finished.
         for line in lines[:-1]:
             try:
-                events.append(_decode(line))
+                found.append(_decode(line))
             except ValueError:
                 continue
-    return sorted(events, key=lambda event: event["time"])
+    return sorted(found, key=lambda line: line.get("time", 0))
+
+
+def read_events(directory: str) -> list[events.Event]:
+    """Those that this release knows."""
+    return [event for event in map(events.from_json, read_lines(directory)) if event]

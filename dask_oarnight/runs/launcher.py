@@ -13,6 +13,7 @@ from pathlib import Path
 
 from dask_oarnight.options.request import Request
 from dask_oarnight.runs import files
+from dask_oarnight.runs.paths import RunPaths
 
 _TIED_TO_LOGIN_OR_HOST = re.compile(
     r"(SSH|OAR|OARDO|OARNIGHT|SLURM|SRUN|PBS|SUDO|DBUS|TMUX|VSCODE|XDG_SESSION|GPG)(_.*)?"
@@ -102,7 +103,7 @@ def prologue(request: Request, run: Path, environment: Mapping[str, str]) -> str
     return _PROLOGUE.format(functions=functions, lines=lines, run=shlex.quote(str(run)))
 
 
-def write(draft: Path, run: Path, request: Request, directory: str) -> None:
+def write(draft: RunPaths, run: Path, request: Request, directory: str) -> None:
     """Write, in ``draft``, the launcher of a run that will live at ``run``."""
     kept = {
         name: value
@@ -126,6 +127,6 @@ def write(draft: Path, run: Path, request: Request, directory: str) -> None:
         directory=shlex.quote(directory),
         shell=shlex.join(prologue_shell(request)),
     )
-    files.publish(draft / "environment", "".join(f"export {k}={shlex.quote(v)}\n" for k, v in kept.items()))
-    files.publish(draft / "prologue", prologue(request, run, os.environ))
-    files.publish(draft / "launch", launch)
+    files.publish(draft.environment, "".join(f"export {k}={shlex.quote(v)}\n" for k, v in kept.items()))
+    files.publish(draft.prologue, prologue(request, run, os.environ))
+    files.publish(draft.launcher, launch)

@@ -45,23 +45,27 @@ def _misses(folder: RunFolder, attempt: int) -> list[calls.Miss]:
         attempts = folder.history().attempts
     except DamagedRun:
         return []
-    started = [own for own in attempts if own.number <= attempt and "started" in own.events]
+    started = [own.started for own in attempts if own.number <= attempt and own.started]
     if len(started) < 2:
         return []
     before, now = started[-2:]
     # New code explains a miss by itself, and has its own warning.
-    grounds = [own.events["started"]["results"] for own in (before, now)]
+    grounds = [own.results for own in (before, now)]
     if any(grounds[0].get(key) != grounds[1].get(key) for key in ("folder", "sources")):
         return []
-    return list(calls.misses(*(calls.read_calls(folder.calls(own.number)) for own in (before, now))))
+    return list(calls.misses(*(calls.read_calls(folder.calls(own.attempt)) for own in (before, now))))
 
 
-def closing_notes(folder: RunFolder, attempt: int, snapshot: Snapshot) -> list[str]:
+def closing_notes(folder: RunFolder, attempt: int) -> list[str]:
     """What the user should know of an attempt that has ended."""
     notes = [
         f"Attempt {attempt} reused none of the saved results of {miss.function}: {miss.cause}."
         for miss in _misses(folder, attempt)
     ]
+    try:
+        snapshot = Snapshot(folder.code(folder.history().code_version(attempt)))
+    except DamagedRun:
+        return notes
     if written := sorted(islice(snapshot.written_files(), 1000)):
         notes.append(
             f"The script wrote beside its frozen code, where the files are kept: {text.some_of(written, 3)}"

@@ -24,7 +24,7 @@ from dask_oarnight.runs.program import Program
 from dask_oarnight.runs.snapshot import signature
 from dask_oarnight.sites import directory, mirror, shipment
 from dask_oarnight.sites.ssh import Frontend
-from dask_oarnight.tracking.refresh import RunState
+from dask_oarnight.tracking.state import RunState
 
 Outlook = dict[str, Any]
 

@@ -12,15 +12,18 @@ from typing import Any
 
 from dask_oarnight.backends.base import Job
 from dask_oarnight.runs import files
+from dask_oarnight.runs.events import Vanished
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.journal import read_events
+from dask_oarnight.runs.journal import read_lines
+from dask_oarnight.runs.states import Status
 from dask_oarnight.sites.ssh import Frontend
 
 _MOST_LOG_BYTES = 2**23
 
 
 def frontend_of(folder: RunFolder) -> Frontend:
-    return Frontend(**folder.record["remote"]["frontend"])
+    assert folder.record.remote
+    return Frontend(**vars(folder.record.remote.frontend))
 
 
 def picture(folder: RunFolder, job: Job | None, logs: dict[str, int] | None, pattern: str) -> dict[str, Any]:
@@ -33,8 +36,10 @@ def picture(folder: RunFolder, job: Job | None, logs: dict[str, int] | None, pat
             news[name] = base64.b64encode(chunk := log.read(room)).decode()
         room -= len(chunk)
     return {
-        "events": read_events(str(folder.path / "events")),
-        "progress": {attempt.number: folder.progress(attempt.number) for attempt in history.jobs},
+        "events": read_lines(str(folder.events)),
+        "progress": {
+            attempt.number: files.read_json(folder.progress_file(attempt.number)) for attempt in history.jobs
+        },
         "job": asdict(job) if job else None,
         "logs": news,
         "more": room == 0,
@@ -68,8 +73,10 @@ def refresh(folders: Sequence[RunFolder], logs: str | None = None) -> list[Job |
                 absorb(folder.path, seen)
                 _extend_logs(folder, seen["logs"], size)
             elif not (attempt := folder.history().current).outcome:
-                reason = f"Its folder is gone from {folder.record['site']}."
-                folder.journal("day").record("vanished", attempt.number, status="FAILED", reason=reason)
+                reason = f"Its folder is gone from {folder.record.site}."
+                folder.journal("day").record(
+                    Vanished(attempt=attempt.number, status=Status.FAILED, reason=reason)
+                )
         if not any(seen["more"] for seen in pictures.values()):
             jobs = (pictures.get(folder.id, {}).get("job") for folder in folders)
             return [Job(**job) if job else None for job in jobs]

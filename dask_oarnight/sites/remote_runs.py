@@ -15,15 +15,16 @@ from dask_oarnight.errors import OARNightError, Refused
 from dask_oarnight.options.request import Request
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder, newest_first
-from dask_oarnight.runs.history import Status
 from dask_oarnight.runs.program import Program
 from dask_oarnight.runs.snapshot import signature
+from dask_oarnight.runs.states import Status
 from dask_oarnight.sites import directory, dispatch, mirror, shipment
-from dask_oarnight.tracking.refresh import RunState, refresh_status, refresh_statuses
+from dask_oarnight.tracking.refresh import refresh_status, refresh_statuses
+from dask_oarnight.tracking.state import RunState
 
 
 def _program(folder: RunFolder) -> Program:
-    return Program.from_json(files.read_json(folder.path / "order.json")["order"]["program"])
+    return Program.from_json(files.read_json(folder.order)["order"]["program"])
 
 
 def resume(folder: RunFolder, **options: Any) -> tuple[RunState, str]:
@@ -60,14 +61,14 @@ def deploy(state_directory: Path, problems: list[str], restrict_to: str | None) 
 
 
 def _move(folder: RunFolder) -> None:
-    stored, old = files.read_json(folder.path / "order.json"), mirror.frontend_of(folder)
+    stored, old = files.read_json(folder.order), mirror.frontend_of(folder)
     others = {
         site: Request.from_json(request)
         for site, request in stored["requests"].items()
         if site != old.site and directory.frontend(site)
     }
     with folder.claim():
-        if not others or not (folder.path / "shipment.tar").exists():
+        if not others or not folder.shipment.exists():
             return
         for outlook in dispatch.outlooks(others, stored["order"]["asked"])[0]:
             new = directory.required_frontend(outlook["site"])
@@ -90,7 +91,7 @@ def _move(folder: RunFolder) -> None:
 def fetch(folder: RunFolder) -> Iterator[str]:
     """Bring back what the run wrote, and say where each file went. A file changed here is never replaced."""
     mirror.refresh([folder], logs="*.log")
-    ledger, program = files.read_json(folder.path / "fetched.json"), _program(folder)
+    ledger, program = files.read_json(folder.fetch_ledger), _program(folder)
     with tempfile.TemporaryFile() as archive:
         news = mirror.frontend_of(folder).ask(
             "fetch", receive=archive, run_id=folder.id, known=ledger["there"]
@@ -110,7 +111,7 @@ def fetch(folder: RunFolder) -> Iterator[str]:
                     else f"{final} (your own {os.path.basename(target)} differs, and is kept)"
                 )
         finally:
-            files.publish_json(folder.path / "fetched.json", ledger)
+            files.publish_json(folder.fetch_ledger, ledger)
 
 
 def _destination(folder: RunFolder, program: Program, kind: str, name: str) -> str:

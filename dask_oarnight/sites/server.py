@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -21,11 +22,13 @@ from dask_oarnight.options.request import Request
 from dask_oarnight.runs import files
 from dask_oarnight.runs.creation import Campaign
 from dask_oarnight.runs.folder import RunFolder, find
+from dask_oarnight.runs.next_step import is_in_backlog
 from dask_oarnight.runs.program import Program
 from dask_oarnight.runs.snapshot import Snapshot, signature
 from dask_oarnight.sites import mirror, shipment
 from dask_oarnight.sites.ssh import ANSWER_MARK, PROTOCOL
-from dask_oarnight.tracking.refresh import RunState, is_in_backlog, refresh_status, refresh_statuses
+from dask_oarnight.tracking.refresh import refresh_status, refresh_statuses
+from dask_oarnight.tracking.state import RunState
 
 
 class Site:
@@ -109,9 +112,11 @@ class Site:
     @staticmethod
     def _booked(state: RunState, notes: list[str]) -> dict[str, Any]:
         record = state.folder.record
-        fetch = f"It runs at {record['site']}. 'oarnight fetch {record['id']}' brings back the files that it writes."
+        fetch = (
+            f"It runs at {record.site}. 'oarnight fetch {record.id}' brings back the files that it writes."
+        )
         return {
-            "record": record,
+            "record": record.to_json(),
             "directory": str(state.folder),
             "receipt": receipt(state, [fetch, *notes]),
             "picture": mirror.picture(state.folder, None, None, ""),
@@ -148,7 +153,7 @@ class Site:
             actions.cancel(folder)
         with folder.claim():
             history = refresh_status(folder).history
-            if not even_if_booked and (history.jobs or not is_in_backlog(history)):
+            if not even_if_booked and (history.jobs or not is_in_backlog(history, time.time())):
                 return False
             folder.path.rename(doomed := folder.path.with_name(f".{run_id}.withdrawn"))
         for directory in (doomed, self._workspace(run_id)):
@@ -191,7 +196,7 @@ class Site:
             for path in shipment.files_under(root)
             if signature(path) != shipped.get(path.removeprefix(root))
         }
-        for snapshot in map(Snapshot, sorted((folder.path / "code").iterdir())):
+        for snapshot in map(Snapshot, sorted(folder.code_versions.iterdir())):
             beside = (path for path in snapshot.written_files() if path.startswith(snapshot.tree + root))
             places |= {
                 path: ["project", path.removeprefix(snapshot.tree + root)]

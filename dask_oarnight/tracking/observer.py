@@ -8,16 +8,17 @@ from functools import cached_property
 from dask_oarnight import backends
 from dask_oarnight.backends.base import Backend, Job, hook_name, logger
 from dask_oarnight.errors import BackendDown, Refused
+from dask_oarnight.runs.attempt import Attempt
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.history import Attempt, History
+from dask_oarnight.runs.history import History
 
 # Batch systems take a while to kill a job, and clocks differ.
 _END_MARGIN = 600
 
 
 def backend_of(folder: RunFolder) -> Backend:
-    backend = backends.load(folder.record["backend"], folder.state_directory)
-    backend.named_site = folder.record["site"]
+    backend = backends.load(folder.record.backend, folder.state_directory)
+    backend.named_site = folder.record.site
     return backend
 
 
@@ -54,13 +55,13 @@ class Observer:
     def refuse_foreign(self, folder: RunFolder, history: History) -> None:
         if self.is_foreign(history):
             raise Refused(
-                f"Run {folder.id} was booked on {history.cluster}, from {folder.record['frontend']}, and this is "
+                f"Run {folder.id} was booked on {history.cluster}, from {folder.record.frontend}, and this is "
                 f"{self.identity}. Run the command there."
             )
 
     def jobs(self, histories: Sequence[History]) -> list[Job]:
         """The current job of each, in one query."""
-        job_ids = [history.current.job["job_id"] for history in histories]
+        job_ids = [str(history.current.job_id) for history in histories]
         answers = self.backend.query(set(job_ids)) if job_ids else {}
         return [self._weigh(history, answers[i]) for history, i in zip(histories, job_ids, strict=True)]
 
@@ -73,7 +74,7 @@ class Observer:
             # Under another name, the job and its ending are those of a number that was given out again.
             return forgotten if answer.name else answer
         is_over = time.time() > (attempt.latest_end or float("inf")) + _END_MARGIN
-        is_unwanted = "cancelled" in attempt.events and "started" not in attempt.events
+        is_unwanted = attempt.cancelled and not attempt.started
         if (is_over or is_unwanted) and not self.is_foreign(history):
             return forgotten
         return Job(answer.id, answer.name, "unknown")

@@ -7,19 +7,18 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
 
 from dask_oarnight import text
-from dask_oarnight.backends import base
 from dask_oarnight.backends.base import Job
 from dask_oarnight.errors import DamagedRun, OARNightError
 from dask_oarnight.runs import files
 from dask_oarnight.runs.claims import Claimed
+from dask_oarnight.runs.events import Note, Vanished
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.history import LIVE, Attempt, History, Status
-from dask_oarnight.tracking.observer import Observer, is_job_of
-from dask_oarnight.tracking.observer import backend_of as backend_of
-from dask_oarnight.tracking.state import RunState as RunState
+from dask_oarnight.runs.next_step import Step, next_step
+from dask_oarnight.runs.states import LIVE, Status
+from dask_oarnight.tracking.observer import Observer, backend_of, is_job_of
+from dask_oarnight.tracking.state import RunState
 
 
 def refresh_status(folder: RunFolder, problems: list[str] | None = None) -> RunState:
@@ -54,7 +53,7 @@ def reconcile(states: Iterable[RunState], problems: list[str]) -> None:
     for state in states:
         if state.status in LIVE:
             record = state.folder.record
-            by_site[record["site"], record["backend"], state.folder.is_mirror].append(state)
+            by_site[record.site, record.backend, state.folder.is_mirror].append(state)
     for live in by_site.values():
         try:
             if live[0].folder.is_mirror:
@@ -91,8 +90,8 @@ def _reconcile(observer: Observer, states: list[RunState], problems: list[str]) 
             words = f"{observer.backend.title} did not answer about job {job.id}, so this is what its folder knows."
             problems.append(f"{words} {job.reason}".strip())
     for state in states:
-        if _why_it_expired(state) and not observer.is_foreign(state.history):
-            _expire(state)
+        if next_step(state.history, time.time()) is Step.GIVE_UP and not observer.is_foreign(state.history):
+            _give_up(state)
 
 
 def adopt(state: RunState, own_jobs: Iterable[Job]) -> None:
@@ -100,98 +99,67 @@ def adopt(state: RunState, own_jobs: Iterable[Job]) -> None:
     attempt = state.history.current
     job = next((job for job in own_jobs if is_job_of(attempt, job)), None)
     if job and attempt.unanswered:
-        details = {
-            key: item for key, item in attempt.unanswered.items() if key not in ("time", "event", "attempt")
-        }
-        state.conclude("booked", attempt.number, job_id=job.id, **details)
+        state.conclude(attempt.unanswered.accepted(job.id))
 
 
-def next_try(attempt: Attempt) -> float:
-    """When the attempt may be submitted again. A command that got no answer may yet create its job."""
-    sent, queued = attempt.unanswered, attempt.events.get("queued", {})
-    if not sent:
-        return 0
-    if queued.get("in_doubt") and queued["time"] >= sent["time"]:
-        return float(queued["retry_at"])
-    return float(sent["time"] + base.COMMAND_TIMEOUT)
-
-
-def is_in_backlog(history: History) -> bool:
-    """Whether a booker should take the run. A first submission that never got as far as the queue is not."""
-    attempt = history.current
-    return (
-        history.status is Status.QUEUED
-        and ("queued" in attempt.events or history.previous is not None)
-        and time.time() >= next_try(attempt)
-    )
-
-
-def _why_it_expired(state: RunState) -> str | None:
-    history, now = state.history, time.time()
-    queued = history.current.events.get("queued", {})
-    if history.status is not Status.QUEUED:
-        return None
-    if now >= (queued.get("expires") or now + 1):
-        passed = text.moment(queued["expires"], state.folder.zone)
-        return f"Its window passed, at {passed}, before it was booked. {queued['reason']}"
-    given_up = max(next_try(history.current), state.folder.record["created"] + base.COMMAND_TIMEOUT)
-    if not queued and not history.previous and now > given_up:
-        return "The submitting process died before it had booked a job. Submit again, or resume."
-    return None
-
-
-def _expire(state: RunState) -> None:
+def _give_up(state: RunState) -> None:
     """Unless a booker is at work on it."""
-    if not state.may_write:
-        if not state.folder.is_claimed():
-            _fail_expired(state)
-        return
-    with suppress(Claimed), state.folder.claim(patience=0):
-        _fail_expired(state)
+    if state.may_write:
+        with suppress(Claimed), state.folder.claim(patience=0):
+            _fail_unbooked(state)
+    elif not state.folder.is_claimed():
+        _fail_unbooked(state)
 
 
-def _fail_expired(state: RunState) -> None:
+def _fail_unbooked(state: RunState) -> None:
     state.reread()
-    if reason := _why_it_expired(state):
-        state.conclude("vanished", state.history.current.number, status=Status.FAILED, reason=reason)
+    attempt = state.history.current
+    if next_step(state.history, time.time()) is not Step.GIVE_UP:
+        return
+    reason = "The submitting process died before it had booked a job. Submit again, or resume."
+    if attempt.queued and attempt.queued.expires:
+        passed = text.moment(attempt.queued.expires, state.folder.zone)
+        reason = f"Its window passed, at {passed}, before it was booked. {attempt.queued.reason}"
+    state.conclude(Vanished(attempt=attempt.number, status=Status.FAILED, reason=reason))
 
 
 def _close(state: RunState, job: Job) -> None:
-    from dask_oarnight.runs import progress_check
-    from dask_oarnight.runs.snapshot import Snapshot
-
     # The supervisor may have had its say while we were asking.
     state.reread()
     folder, attempt = state.folder, state.history.current
     if attempt.job_id != job.id or attempt.outcome:
         return
-    details: dict[str, Any] = {"status": job.status, "reason": job.reason, "end": job.end}
-    if "cancelled" in attempt.events:
-        details |= {"status": Status.CANCELLED, "reason": "Cancelled by the user."}
+    ending = Vanished(
+        attempt=attempt.number, job_id=job.id, status=job.status, reason=job.reason, end=job.end
+    )
+    if attempt.cancelled:
+        ending.status, ending.reason = Status.CANCELLED, "Cancelled by the user."
     elif job.status is Status.FAILED:
-        details |= _launch_failure(folder, attempt, job)
-    if started := attempt.events.get("started"):
+        _explain_launch_failure(folder, ending)
+    if attempt.started:
+        # Loaded only now, to keep "status" quick.
+        from dask_oarnight.runs import progress_check
+
         timed_out = job.status is Status.TIMED_OUT
-        details["stalled"] = timed_out and progress_check.is_stalled(
-            folder, attempt.number, started["checkpoint"]
+        ending.stalled = timed_out and progress_check.is_stalled(
+            folder, attempt.number, attempt.started.checkpoint
         )
+        notes = progress_check.closing_notes(folder, attempt.number)
         if folder.request.stage_out:
-            lost = f"stage_out: files of attempt {attempt.number} may be missing, since its job was killed."
-            state.conclude("note", attempt.number, text=lost)
-        with suppress(DamagedRun):
-            snapshot = Snapshot(folder.code(state.history.code_version(attempt.number)))
-            for note in progress_check.closing_notes(folder, attempt.number, snapshot):
-                state.conclude("note", attempt.number, text=note)
-    state.conclude("vanished", attempt.number, **details)
+            notes.append(
+                f"stage_out: files of attempt {attempt.number} may be missing, since its job was killed."
+            )
+        for note in notes:
+            state.conclude(Note(attempt=attempt.number, text=note))
+    state.conclude(ending)
 
 
-def _launch_failure(folder: RunFolder, attempt: Attempt, job: Job) -> dict[str, str]:
-    logs = folder.logs(attempt.number)
-    files.see_new_files(logs)
-    if output := files.tail(logs / "supervisor.log", 15) or files.tail(logs / "batch.log", 15):
-        return {"reason": f"{job.reason} Its last words: {output.splitlines()[-1]}", "traceback": output}
-    if not (logs / "supervisor.log").exists():
-        return {
-            "reason": f"{job.reason} The node never ran {folder.launcher}: is that folder shared with it?"
-        }
-    return {}
+def _explain_launch_failure(folder: RunFolder, ending: Vanished) -> None:
+    files.see_new_files(folder.logs(ending.attempt))
+    own_log, batch_log = (folder.log(ending.attempt, writer) for writer in ("supervisor", "batch"))
+    if output := files.tail(own_log, 15) or files.tail(batch_log, 15):
+        ending.reason, ending.traceback = f"{ending.reason} Its last words: {output.splitlines()[-1]}", output
+    elif not own_log.exists():
+        ending.reason = (
+            f"{ending.reason} The node never ran {folder.launcher}: is that folder shared with it?"
+        )

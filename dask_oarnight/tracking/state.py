@@ -1,14 +1,14 @@
 """What is known of a run at one moment."""
 
-import time
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from dask_oarnight import text
 from dask_oarnight.backends.base import Job
+from dask_oarnight.runs.events import Event, Note, Vanished
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.history import History, Status
-from dask_oarnight.runs.journal import Event, read_events
+from dask_oarnight.runs.history import History
+from dask_oarnight.runs.states import Status
 
 
 @dataclass
@@ -31,31 +31,26 @@ class RunState:
         if self.job and self.job.phase == "waiting" and self.job.start:
             return self.job.start
         attempt = self.history.current
-        return attempt.start or attempt.events.get("queued", {}).get("start")
+        return attempt.start or (attempt.queued.start if attempt.queued else None)
 
     @property
     def status(self) -> Status:
         return self.history.status
 
     def reread(self) -> None:
-        self.history = self.folder.history()
-        if self.unrecorded:
-            events = read_events(f"{self.folder}/events") + self.unrecorded
-            self.history = History(events, self.folder.record["max_attempts"])
+        self.history = self.folder.history(self.unrecorded)
 
-    def conclude(self, event: str, attempt: int, **details: Any) -> None:
-        """The caller names the attempt: another observer may have ended it since, and begun the next."""
-        unrecorded = {"time": time.time(), "event": event, "attempt": attempt, **details}
+    def conclude(self, event: Event) -> None:
         try:
             if self.may_write:
-                self.folder.journal("day").record(event, attempt, **details)
+                self.folder.journal("day").record(event)
             else:
-                self.unrecorded.append(unrecorded)
+                self.unrecorded.append(event)
         except OSError as error:
             cause = f"The run's folder cannot be written: {error.strerror}."
-            self.unrecorded += [unrecorded, unrecorded | {"event": "note", "text": cause}]
-            if "reason" in details:
-                unrecorded["reason"] += f" {cause}"
+            if isinstance(event, Vanished):
+                event.reason = f"{event.reason} {cause}"
+            self.unrecorded += [event, Note(attempt=event.attempt, text=cause)]
         self.reread()
 
     def to_json(self) -> dict[str, Any]:
@@ -72,12 +67,12 @@ class RunState:
                     "start": text.iso(start, zone),
                     "end": text.iso(end, zone),
                     "nodes": attempt.hosts,
-                    "tasks": folder.task_counts(attempt.number),
-                    **attempt.job.get("details", {}),
+                    "tasks": asdict(folder.task_counts(attempt.number)),
+                    **(attempt.started.details if attempt.started else {}),
                 }
             )
         return {
-            **{key: folder.record[key] for key in ("id", "name", "experiment", "site", "backend")},
+            **{key: getattr(folder.record, key) for key in ("id", "name", "experiment", "site", "backend")},
             "status": history.status,
             "reason": history.reason,
             "exit_code": history.exit_code,

@@ -10,7 +10,7 @@ from benchmarks.timing import show
 from support.oar import OarTestbed
 from support.site import until
 
-from dask_oarnight.runs.history import LIVE
+from dask_oarnight.runs.states import LIVE
 
 ROUNDS = 5
 

@@ -20,9 +20,11 @@ from dask_oarnight.night.common.plan import Plan
 from dask_oarnight.night.supervisor import main as supervisor
 from dask_oarnight.night.supervisor import server as server
 from dask_oarnight.options import config
-from dask_oarnight.runs import creation
+from dask_oarnight.runs import creation, events
 from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.paths import StatePaths
 from dask_oarnight.runs.program import Program
+from dask_oarnight.runs.record import RunRecord
 
 NODES = [f"sim-{number}" for number in range(500)]
 WORKERS = 32
@@ -114,11 +116,12 @@ def main():
         (script := directory / "project/script.py").parent.mkdir()
         script.write_text(SCRIPT.format(expected=(len(NODES) - len(DEAD)) * WORKERS))
         request = config.resolve({"backend": "local", "state_directory": name}).request
-        details = {"backend": "local", "site": "simulated", "timezone": None, "frontend": None}
-        folder, _ = creation.create(directory / "runs/scale", request, Program.of_script(script), details, {})
+        labels = dict.fromkeys(("id", "name", "experiment", "site"), "scale")
+        record = RunRecord(**labels, created=time.time(), max_attempts=1, backend="local", timezone=None)
+        folder, _ = creation.create(StatePaths(directory), record, request, Program.of_script(script), {})
         folder.logs(1).mkdir(parents=True)
         window = {"start": time.time(), "end": time.time() + 3600, "nodes": len(NODES), "booking": "reserve"}
-        folder.journal("day").record("booked", 1, job_id="1", **window)
+        folder.journal("day").record(events.Booked(attempt=1, job_id="1", job_name="scale", **window))
         os.mkfifo(pipe := directory / "pipe")
         os.environ.update(SIMULATOR_PIPE=str(pipe), OARNIGHT_DIRECTORY=name)
         asyncio.run(measure(folder, os.open(pipe, os.O_RDWR)))

@@ -143,7 +143,7 @@ def test_a_dead_worker_leaves_no_orphan_and_repeats_nothing_finished(local):
 
 def test_progress_counts_the_commands_that_dask_has_not_seen_yet(local):
     run = sweep(local, "--cores", 1, "--", "sleep 600 # [0:5000]")
-    until(lambda: local.folder(run).progress(1).get("total") == 5000, what=local.account)
+    until(lambda: local.folder(run).progress(1).total == 5000, what=local.account)
 
 
 def test_each_command_gets_its_own_gpus(local):

@@ -1,6 +1,7 @@
 """What PBS leaves to us: it has no deadline, and takes no job from a node."""
 
 import time
+from dataclasses import replace
 from datetime import datetime, timezone
 
 import pytest
@@ -20,10 +21,10 @@ def start_late(testbed, script, seconds_left, *flags):
     busy.touch()
     run = site.submit(script, "--reservation", datetime.now(timezone.utc).isoformat(), "--cores", 1, *flags)
     folder, end = site.folder(run), int(time.time()) + seconds_left
-    for kind, event in folder.history().current.events.items():
-        assert event["latest_end"] > end
-        details = {key: value for key, value in event.items() if key not in ("time", "event", "attempt")}
-        folder.journal("day").record(kind, 1, **details | {"latest_end": end})
+    attempt = folder.history().current
+    for event in (attempt.submitting, attempt.booked):
+        assert event.latest_end > end
+        folder.journal("day").record(replace(event, time=time.time(), latest_end=end))
     busy.unlink()
     return site, run, end
 

@@ -6,6 +6,8 @@ from datetime import datetime, timedelta
 import pytest
 
 from dask_oarnight import OARNightError, backends, checkpointed, current_run
+from dask_oarnight.runs import events
+from dask_oarnight.runs.states import Status
 
 ONE = ["--cores", 1]
 
@@ -245,8 +247,8 @@ def test_a_night_follows_a_night_and_a_weekend_a_weekend(local, reservation, end
     backends.load("local", local.state).cancel(first.job_id)
     local.finish(run, "CANCELLED")
     journal = local.folder(run).journal("supervisor")
-    journal.record("verdict", 1, status=ending, reason="")
-    journal.record("ended", 1)
+    journal.record(events.Verdict(attempt=1, status=Status(ending), reason=""))
+    journal.record(events.Ended(attempt=1))
     local.oarnight("deploy")
     attempts = [datetime.fromisoformat(attempt["start"]) for attempt in local.status(run)["attempts"]]
     evening = (attempts[0] - timedelta(hours=19)).date() + timedelta(days_later)

@@ -117,7 +117,7 @@ def test_awkward_text_stays_text(testbed, user):
         "workers": 2,
     }
     assert site.printed(run) == expected
-    assert site.folder(run).history().current.job["hook"]
+    assert site.folder(run).history().current.booked.hook
     until(lambda: not testbed.live_jobs())
 
 

@@ -36,7 +36,7 @@ def halfway(oar, *flags):
 
 
 def troubles(oar, run):
-    return [(node["host"], node["trouble"]) for node in oar.folder(run).history().attempt(1).node_troubles]
+    return [(node.host, node.trouble) for node in oar.folder(run).history().attempt(1).node_troubles]
 
 
 def assert_right_result(oar, run, attempts=("COMPLETED",), repeats=0):

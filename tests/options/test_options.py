@@ -11,7 +11,6 @@ import dask.config
 import pytest
 import yaml
 
-import dask_oarnight
 from dask_oarnight.booking.submission import LocalSubmission
 from dask_oarnight.errors import BadInput, OARNightError
 from dask_oarnight.options import config

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from dask_oarnight.night.supervisor.validity import results_for
+from dask_oarnight.runs import events
 from dask_oarnight.runs.program import Program
 from dask_oarnight.runs.snapshot import Snapshot, freeze
 
@@ -87,8 +88,8 @@ def test_the_same_build_installed_again(complaint):
 @pytest.mark.parametrize(("later_code", "expected"), [(2, None), (3, "the code changed.")])
 def test_the_users_word_holds_for_one_version_of_the_code(run, complaint, later_code, expected):
     def resume_twice():
-        run.journal.record("resumed", run.number + 1, code=2, keep_results=True)
-        run.journal.record("resumed", run.number + 2, code=later_code, keep_results=False)
+        run.journal.record(events.Resumed(attempt=run.number + 1, code=2, keep_results=True))
+        run.journal.record(events.Resumed(attempt=run.number + 2, code=later_code, keep_results=False))
         run.number += 1
 
     assert complaint(by_day=resume_twice) == expected

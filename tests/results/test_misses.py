@@ -1,7 +1,6 @@
 """Counts of results, the explanation of a miss, and what counts as progress."""
 
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from support.attempts import script
@@ -10,7 +9,7 @@ from dask_oarnight.runs import progress_check
 
 
 def verdict(run):
-    notes = progress_check.closing_notes(run.folder, run.number, SimpleNamespace(written_files=list))
+    notes = progress_check.closing_notes(run.folder, run.number)
     return notes, progress_check.is_stalled(
         run.folder, run.number, progress_check.checkpoint_state(run.folder)
     )
@@ -18,7 +17,7 @@ def verdict(run):
 
 def counts(run, attempt):
     found = run.folder.task_counts(attempt)
-    return found["saved"], found["reused"]
+    return found.saved, found.reused
 
 
 def test_results_are_counted_once_by_attempt(run):

@@ -16,6 +16,8 @@ import pytest
 import zarr
 from support.attempts import script
 
+from dask_oarnight.runs import events
+
 HELPERS = {"os": os, "glob": glob, "Path": Path, "Pool": ThreadPoolExecutor, "Options": SimpleNamespace}
 
 
@@ -215,7 +217,12 @@ def test_a_module_outside_the_frozen_code(run, monkeypatch, folder):
     assert run.reuses(function, 2)
     run.next(by_day=lambda: install(10))
     assert run.call(function, 2) == 20
-    run.next(by_day=lambda: (install(100), run.journal.record("resumed", 4, code=1, keep_results=True)))
+    run.next(
+        by_day=lambda: (
+            install(100),
+            run.journal.record(events.Resumed(attempt=4, code=1, keep_results=True)),
+        )
+    )
     assert run.call(function, 2) == 20
 
 

@@ -9,6 +9,8 @@ from support.simulation import Simulation, Slurm
 
 from dask_oarnight.errors import BackendDown
 from dask_oarnight.options import config
+from dask_oarnight.runs import events
+from dask_oarnight.runs.states import Status
 from dask_oarnight.sites import server, shipment
 from dask_oarnight.sites.ssh import Frontend
 
@@ -38,7 +40,7 @@ def test_an_answer_that_ends_early_is_an_error(monkeypatch, script):
 def test_new_code_reaches_a_run_that_is_queued(monkeypatch, tmp_path):
     simulation = Simulation(monkeypatch, tmp_path, Slurm())
     folder = simulation.book()
-    folder.journal("day").record("vanished", 1, status="INTERRUPTED", reason="Killed.")
+    folder.journal("day").record(events.Vanished(attempt=1, status=Status("INTERRUPTED"), reason="Killed."))
     archive = io.BytesIO()
     shipment.pack([__file__], archive)
     monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=io.BytesIO(archive.getvalue())))

@@ -9,9 +9,10 @@ from dask_oarnight.night.common.staging import is_named
 from dask_oarnight.results.past import Past
 from dask_oarnight.results.places import Places
 from dask_oarnight.results.saver import Saver
-from dask_oarnight.runs import progress_check
+from dask_oarnight.runs import events, progress_check
 from dask_oarnight.runs.calls import CallLog
 from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.states import Status
 
 
 def script(source, **variables):
@@ -30,7 +31,7 @@ class Attempts:
         for directory in (self.home, path / "events", path / "results", path / "code/1/tree"):
             directory.mkdir(parents=True)
         labels = dict.fromkeys(["id", "name", "experiment", "created", "backend", "site", "timezone"], "run")
-        (path / "run.json").write_text(json.dumps(labels | {"format": 1, "max_attempts": 1}))
+        (path / "run.json").write_text(json.dumps(labels | {"created": 0, "format": 1, "max_attempts": 1}))
         (path / "results" / progress_check.CHECKPOINTED_MARK).touch()
         self.folder = RunFolder(path)
         self.script = path / "code/1/tree/script.py"
@@ -57,7 +58,11 @@ class Attempts:
         self.scratch.mkdir()
         self.folder.attempt(self.number).mkdir(parents=True)
         grounds = grounds or {"folder": "saved", "code": 1}
-        self.journal.record("started", self.number, start=time.time(), results=grounds)
+        self.journal.record(
+            events.Started(
+                attempt=self.number, job_id="1", start=time.time(), end=0, hosts=(), results=grounds
+            )
+        )
         self.new_process()
 
     def new_process(self):
@@ -75,8 +80,8 @@ class Attempts:
         self.saver = Saver(self, places, past, log)
 
     def end(self):
-        self.journal.record("verdict", self.number, status="TIMED_OUT")
-        self.journal.record("ended", self.number)
+        self.journal.record(events.Verdict(attempt=self.number, status=Status("TIMED_OUT")))
+        self.journal.record(events.Ended(attempt=self.number))
         self.pass_time()
 
     def next(self, by_day=lambda: None):

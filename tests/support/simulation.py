@@ -18,7 +18,9 @@ from dask_oarnight.booking import backlog
 from dask_oarnight.booking.submission import LocalSubmission
 from dask_oarnight.night.supervisor import admission
 from dask_oarnight.options import config
+from dask_oarnight.runs import events
 from dask_oarnight.runs.program import Program
+from dask_oarnight.runs.states import Status
 
 ANSWERS = Path(__file__).parents[1] / "fixtures/answers"
 FAULTS = {
@@ -213,15 +215,15 @@ class Simulation:
         journal = folder.journal("supervisor")
         admission.overrule(journal, folder.history().attempt(number))
         started = {"start": self.now, "end": self.now + 3600, "hosts": ["node"], "checkpoint": [0, 0, 0]}
-        journal.record("started", number, job_id=job.id, **started)
+        journal.record(events.Started(attempt=number, job_id=job.id, **started))
         return True
 
     def end(self, folder, job, status=None):
         """With no status, the job is killed. Then its hook runs, if it has one."""
         if status:
             journal, number = folder.journal("supervisor"), int(job.name.rpartition(".")[2])
-            journal.record("verdict", number, status=status)
-            journal.record("ended", number, reported=True)
+            journal.record(events.Verdict(attempt=number, status=Status(status)))
+            journal.record(events.Ended(attempt=number, reported=True))
         job.state = "failed" if status else "killed"
         hooks = [
             hook for hook in self.system.live(hooks=True) if f"--dependency=afterany:{job.id}" in hook.words

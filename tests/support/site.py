@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from dask_oarnight.runs.folder import RunFolder, scan
-from dask_oarnight.runs.history import LIVE
+from dask_oarnight.runs.states import LIVE
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]

@@ -13,8 +13,9 @@ from dask_oarnight.booking import backlog
 from dask_oarnight.control import actions
 from dask_oarnight.errors import Refused
 from dask_oarnight.night.supervisor import admission
-from dask_oarnight.runs import claims
+from dask_oarnight.runs import claims, events
 from dask_oarnight.runs.journal import Journal
+from dask_oarnight.runs.states import Status
 from dask_oarnight.tracking import refresh
 from dask_oarnight.tracking.refresh import refresh_status
 
@@ -97,7 +98,7 @@ def test_two_observers_of_a_killed_job_use_up_one_attempt(simulated, monkeypatch
 def test_a_job_that_starts_runs_whatever_an_observer_concluded(simulated, conclusion):
     folder = simulated.book()
     (job,) = simulated.system.live()
-    folder.journal("day").record("vanished", 1, status=conclusion, reason="A mistake.")
+    folder.journal("day").record(events.Vanished(attempt=1, status=Status(conclusion), reason="A mistake."))
     backlog.deploy(simulated.state, [])
     assert len(simulated.system.live()) == 1 + (conclusion == "INTERRUPTED")
 
@@ -118,7 +119,9 @@ def test_a_job_that_starts_runs_whatever_an_observer_concluded(simulated, conclu
 @pytest.mark.parametrize("first", [0, 1])
 def test_of_a_job_and_its_premature_continuation_only_the_first_to_start_runs(simulated, first):
     folder = simulated.book()
-    folder.journal("day").record("vanished", 1, status="INTERRUPTED", reason="A mistake.")
+    folder.journal("day").record(
+        events.Vanished(attempt=1, status=Status("INTERRUPTED"), reason="A mistake.")
+    )
     backlog.deploy(simulated.state, [])
     jobs = simulated.system.live()
     assert [simulated.start(folder, job) for job in (jobs[first], jobs[1 - first])] == [True, False]
@@ -128,9 +131,9 @@ def test_of_a_job_and_its_premature_continuation_only_the_first_to_start_runs(si
 def test_a_supervisor_finds_in_the_folder_that_it_must_stop(simulated):
     folder, _ = running(simulated)
     assert admission.order_to_stop(folder.history(), 1) is None
-    folder.journal("supervisor").record("started", 2, job_id="9")
+    folder.journal("supervisor").record(events.Started(attempt=2, job_id="9", start=0, end=0, hosts=()))
     assert admission.order_to_stop(folder.history(), 1)[0] == "INTERRUPTED"
-    folder.journal("day").record("cancelled", 1)
+    folder.journal("day").record(events.Cancelled(attempt=1))
     assert admission.order_to_stop(folder.history(), 1)[0] == "CANCELLED"
 
 
@@ -174,7 +177,7 @@ def test_keep_results_lasts_until_the_code_changes_again(simulated):
     for options in ({"update_code": True, "keep_results": True}, {}, {"update_code": True}):
         state, _ = actions.resume(folder, **options)
         assert state.status == "QUEUED"
-        kept.append(state.history.current.events["resumed"]["keep_results"])
+        kept.append(state.history.current.resumed.keep_results)
     assert kept == [True, True, False]
 
 

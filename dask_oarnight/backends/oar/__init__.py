@@ -301,7 +301,7 @@ class OarBackend(Backend):
         return Allocation(environment["OAR_JOB_ID"], nodes, here, end, self._subnets())
 
     @staticmethod
-    def _subnets() -> dict[str, object]:
+    def _subnets() -> dict[str, list[str]]:
         try:
             listed = call(["g5k-subnets", "-p"], patience=1 / 6) if shutil.which("g5k-subnets") else None
         except OARNightError:

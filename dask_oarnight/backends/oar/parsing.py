@@ -13,7 +13,7 @@ from dask_oarnight.backends.base import Busy, Job, Node, OverLimit, Unreadable, 
 from dask_oarnight.backends.oar.commands import Share
 from dask_oarnight.errors import BackendDown, Refused
 from dask_oarnight.planning.slots import Availability, Host, OwnJob, Range
-from dask_oarnight.runs.history import Status
+from dask_oarnight.runs.states import Status
 
 Record = Mapping[str, Any]
 

@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 from dask_oarnight.backends.base import Job, Node, OverLimit, clock_seconds
 from dask_oarnight.backends.queueing import Machine, short_name, words_of
 from dask_oarnight.errors import BackendDown, Refused
-from dask_oarnight.runs.history import Status
+from dask_oarnight.runs.states import Status
 
 Record = Mapping[str, Any]
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 from dask_oarnight.backends.base import Job, Node, OverLimit, Unreadable, reading
 from dask_oarnight.backends.queueing import Machine, words_of
 from dask_oarnight.errors import BackendDown, Refused
-from dask_oarnight.runs.history import Status
+from dask_oarnight.runs.states import Status
 
 # The name comes last, since it may hold anything.
 QUEUE_FORMAT = "JobID:|,State:|,StartTime:|,EndTime:|,exit_code:|,Name:"

@@ -53,7 +53,7 @@ def serve_node(folder: RunFolder, attempt: int, node: str) -> None:
     plan = Plan.read(folder, attempt)
     scratch = plan.control_scratch if node == plan.control_node else scratch_path(folder.request, folder.id)
     process.announce(folder, attempt, scratch)
-    stored = files.read_json(folder.path / "dask.json")
+    stored = files.read_json(folder.dask_settings)
     settings = {_canonical(key): value for key, value in stored.items()}
     prefix = "distributed.nanny.pre-spawn-environ."
     chosen = {key.removeprefix(prefix): value for key, value in settings.items() if key.startswith(prefix)}

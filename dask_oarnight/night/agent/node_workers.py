@@ -60,7 +60,7 @@ class NodeWorkers:
         has_fast_network: bool,
     ) -> None:
         self._request, self._plan, self._link, self._fork = folder.request, plan, link, fork
-        self._is_interface_ours = folder.record.get("automatic_interface", False)
+        self._is_interface_ours = folder.record.automatic_interface
         self._has_fast_network, self.uses_fast_network = has_fast_network, False
         self._security = dask_security(folder)
         self._directory = f"{os.environ[process.SCRATCH]}-dask"
@@ -69,7 +69,7 @@ class NodeWorkers:
         share = min(cores / (psutil.cpu_count(logical=False) or cores), 1)
         memory = min(granted or int(psutil.virtual_memory().total * share), MEMORY_LIMIT)
         is_control = node == plan.control_node
-        sizes, notes = divide(self._request, cores, memory, gpus, is_control, folder.record.get("task_size"))
+        sizes, notes = divide(self._request, cores, memory, gpus, is_control, folder.record.task_size)
         self._sizes = {worker_name(node, index): size for index, size in enumerate(sizes)}
         self._wanted: set[str] = set()
         self._keepers: dict[str, asyncio.Task[None]] = {}

@@ -35,11 +35,11 @@ class Plan:
     interface_probe: tuple[str, int] | None = None
 
     def write(self, folder: RunFolder, attempt: int) -> None:
-        files.publish_json(folder.attempt(attempt) / "plan.json", asdict(self))
+        files.publish_json(folder.plan(attempt), asdict(self))
 
     @classmethod
     def read(cls, folder: RunFolder, attempt: int) -> "Plan":
-        return cls(**files.read_json(folder.attempt(attempt) / "plan.json"))
+        return cls(**files.read_json(folder.plan(attempt)))
 
 
 def own_address(allocation: Allocation, frontend: str | None) -> str:

@@ -75,7 +75,7 @@ def enter(folder: RunFolder, plan: Plan) -> Snapshot:
 def apply_dask_settings(folder: RunFolder) -> None:
     import dask.config
 
-    dask.config.set(files.read_json(folder.path / "dask.json"))
+    dask.config.set(files.read_json(folder.dask_settings))
 
 
 def hush_closed_connections() -> None:

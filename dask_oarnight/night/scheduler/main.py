@@ -48,7 +48,7 @@ async def _serve(folder: RunFolder, attempt: int, plan: Plan) -> None:
     # A script may work alone for hours between two computations.
     scheduler.idle_timeout = None
     takes_node_names = node_names.install(scheduler)
-    token = (folder.path / "dashboard-token").read_text()
+    token = folder.dashboard_token.read_text()
     guarded = dashboard.guard(scheduler, token, given.get("http_prefix") or "/", given.get("dashboard", True))
     # The job ends with the script, not with one of its client.shutdown() calls.
     scheduler.handlers["terminate"] = lambda **_: None

@@ -201,7 +201,8 @@ class Recorder(SchedulerPlugin):
 
     def _count_results(self) -> dict[str, int]:
         with suppress(OSError, DamagedRun):
-            return RunFolder(self._directory.parents[1]).result_counts(int(self._directory.name))
+            saved, reused = RunFolder(self._directory.parents[1]).result_counts(int(self._directory.name))
+            return {"saved": saved, "reused": reused}
         return {}
 
     async def _write(self, with_metrics: bool) -> None:

@@ -47,9 +47,7 @@ def run_script(folder: RunFolder, attempt: int) -> None:
         lines = "".join(traceback.format_exception(type(error), error, frames))
         summary = " ".join(f"{type(error).__name__}: {error}".removesuffix(": ").split())[:300]
         with suppress(OSError):
-            files.publish_json(
-                folder.attempt(attempt) / "error.json", {"summary": summary, "traceback": lines}
-            )
+            files.publish_json(folder.script_error(attempt), {"summary": summary, "traceback": lines})
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         _leave_threads_behind(1)
         sys.exit(1)

@@ -7,13 +7,16 @@ import time
 from contextlib import suppress
 
 from dask_oarnight.runs import files
+from dask_oarnight.runs.attempt import Attempt
+from dask_oarnight.runs.events import Overruled, Vanished, Withdrawn
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.history import Attempt, History, Status
+from dask_oarnight.runs.history import History
 from dask_oarnight.runs.journal import Journal
+from dask_oarnight.runs.states import Status
 
 
 def order_to_stop(history: History, number: int) -> tuple[Status, str] | None:
-    if "cancelled" in history.attempt(number).events:
+    if history.attempt(number).cancelled:
         return Status.CANCELLED, "Cancelled by the user."
     if history.is_replaced(number):
         return Status.INTERRUPTED, "Another attempt has taken this one's place."
@@ -24,10 +27,10 @@ def overrule(journal: Journal, attempt: Attempt) -> bool:
     """Say that the job is alive, if an observer has taken it for dead. Returns whether one had."""
     if not attempt.conclusions:
         return False
-    earlier = attempt.events.get("overruled", {}).get("conclusions", [])
-    times = [*earlier, *(event["time"] for event in attempt.conclusions)]
+    earlier = attempt.overruled.conclusions if attempt.overruled else ()
+    times = (*earlier, *(event.time for event in attempt.conclusions))
     with suppress(OSError):  # The journal writes it with its next event.
-        journal.record("overruled", attempt.number, conclusions=times)
+        journal.record(Overruled(attempt=attempt.number, conclusions=times))
     return True
 
 
@@ -39,9 +42,9 @@ def refusal(folder: RunFolder, number: int, job_id: str) -> str | None:
         return order[1]
     is_premature = any(later.number == number for later in history.premature)
     if is_premature or (history.superfluous and number == history.current.number):
-        folder.journal("supervisor").record("withdrawn", number, job_id=job_id)
+        folder.journal("supervisor").record(Withdrawn(attempt=number, job_id=job_id))
         return "The attempt before this one is still at work, or needs no continuing."
-    if not attempt.job_name:
+    if not attempt.terms:
         return "This job was withdrawn."
     if not _take(folder, number):
         return "Another job has taken this attempt."
@@ -49,16 +52,16 @@ def refusal(folder: RunFolder, number: int, job_id: str) -> str | None:
     for earlier in range(1, number):
         _take(folder, earlier)
     # Not every batch system can hold a job to a deadline.
-    is_reserved = (attempt.events.get("submitting", {}) | attempt.job)["booking"] == "reserve"
+    is_reserved = attempt.terms.booking in ("reserve", "shared")
     if not is_reserved and time.time() >= (attempt.latest_end or float("inf")):
         reason = "The job started after the end of its window, so the script was not run."
-        folder.journal("supervisor").record("vanished", number, status=Status.TIMED_OUT, reason=reason)
+        folder.journal("supervisor").record(Vanished(attempt=number, status=Status.TIMED_OUT, reason=reason))
         return reason
     return None
 
 
 def _take(folder: RunFolder, number: int) -> bool:
     try:
-        return files.first_to_mark(folder.attempt(number) / "taken")
+        return files.first_to_mark(folder.taken_mark(number))
     except OSError:
         return True  # A full disk is no rival.

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from dask_oarnight.backends.base import Backend
 from dask_oarnight.night.supervisor.children import Child, Children, how_it_ended
-from dask_oarnight.night.supervisor.node_table import NodeState, Trouble
+from dask_oarnight.night.supervisor.node_table import NodeState
 from dask_oarnight.night.supervisor.server import SupervisorServer
 from dask_oarnight.runs import files, launcher
+from dask_oarnight.runs.events import Trouble
 from dask_oarnight.runs.folder import RunFolder
 
 # Before each try. oarsh and srun fail in passing when their server is busy.

@@ -23,12 +23,11 @@ from dask_oarnight.night.supervisor.node_table import NodeState, NodeTable
 from dask_oarnight.night.supervisor.rebooking import Rebooking
 from dask_oarnight.night.supervisor.server import SupervisorServer
 from dask_oarnight.options.request import Request
-from dask_oarnight.runs import files, launcher, progress_check
+from dask_oarnight.runs import events, files, launcher, progress_check
 from dask_oarnight.runs.bad_nodes import BadNodes
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.history import Status
-from dask_oarnight.runs.journal import Event
 from dask_oarnight.runs.snapshot import Snapshot
+from dask_oarnight.runs.states import Status
 
 logger = logging.getLogger("dask_oarnight.supervisor")
 
@@ -51,7 +50,7 @@ class Verdict:
 
 def supervise(folder: RunFolder, number: int) -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", level=logging.INFO)
-    backend = backends.load(folder.record["backend"], folder.state_directory)
+    backend = backends.load(folder.record.backend, folder.state_directory)
     allocation = backend.allocation()
     if refusal := admission.refusal(folder, number, allocation.job_id):
         logger.info("%s", refusal)
@@ -61,7 +60,8 @@ def supervise(folder: RunFolder, number: int) -> None:
 
 async def _main(folder: RunFolder, number: int, backend: Backend, allocation: Allocation) -> None:
     # A run that takes over a job may want fewer nodes than it has.
-    only = folder.history().attempt(number).job.get("only_hosts")
+    booked = folder.history().attempt(number).booked
+    only = booked.only_hosts if booked else ()
     used = replace(allocation, nodes=[node for node in allocation.nodes if not only or node.name in only])
     supervisor = Supervisor(folder, number, backend, used)
     verdict = await supervisor.run(spare=[node.name for node in allocation.nodes if node not in used.nodes])
@@ -74,15 +74,15 @@ async def _main(folder: RunFolder, number: int, backend: Backend, allocation: Al
     os._exit(verdict.status is Status.FAILED)
 
 
-def _ends(booked: Event, allocation: Allocation, request: Request) -> tuple[float, float]:
+def _ends(booked: events.Booked, allocation: Allocation, request: Request) -> tuple[float, float]:
     """When the job ends, and when this run's turn in it does."""
-    if shared := booked.get("shared"):
-        return shared["end"], booked["end"]
+    if booked.shared:
+        return booked.shared.end, booked.end
     # A reservation that starts late keeps its end.
-    fixed_end = booked["end"] if booked["booking"] == "reserve" else booked["latest_end"]
-    if booked["site_night"]:  # The site may have moved it to a later night.
+    fixed_end = booked.end if booked.booking == "reserve" else booked.latest_end
+    if booked.site_night:  # The site may have moved it to a later night.
         fixed_end = None
-    end = min(allocation.end or time.time() + booked["end"] - booked["start"], fixed_end or float("inf"))
+    end = min(allocation.end or time.time() + booked.end - booked.start, fixed_end or float("inf"))
     return end, min(end, time.time() + request.walltime) if request.share_night and request.walltime else end
 
 
@@ -93,7 +93,7 @@ class Supervisor:
         self._history = folder.history()
         self._journal = folder.journal("supervisor")
         with suppress(OSError):  # Each event is then written if there is room.
-            self._journal.take_reserve(folder.attempt(number))
+            self._journal.take_reserve(folder.journal_reserve(number))
         admission.overrule(self._journal, self._history.attempt(number))
         self._loop = asyncio.get_running_loop()
         self._children = Children(folder.path)
@@ -111,11 +111,13 @@ class Supervisor:
         self._scratch = plan.scratch_path(self._request, folder.id)
         self._checkpoint = progress_check.checkpoint_state(folder)
 
-        events = self._history.attempt(number).events
+        attempt = self._history.attempt(number)
         # A job can start before its submitter has heard of it.
-        self._booked: Event = (events.get("booked") or events["submitting"]) | {"job_id": allocation.job_id}
+        booked = attempt.booked or (attempt.submitting and attempt.submitting.accepted(allocation.job_id))
+        assert booked
+        self._booked = replace(booked, job_id=allocation.job_id)
         self._job_end, self._end = _ends(self._booked, allocation, self._request)
-        self._walltime = int(self._request.walltime or self._booked["end"] - self._booked["start"])
+        self._walltime = int(self._request.walltime or self._booked.end - self._booked.start)
         self._usual_margin = self._request.margin(self._walltime)
         self.successor: tuple[RunFolder, int] | None = None
         self._margin = min(self._usual_margin, max(self._end - time.time(), 0) / 2)
@@ -144,9 +146,9 @@ class Supervisor:
 
         self._tasks.append(self._loop.create_task(guarded()))
 
-    def _record(self, event: str, **details: Any) -> None:
+    def _record(self, event: events.Event) -> None:
         try:
-            self._journal.record(event, self._number, **details)
+            self._journal.record(event)
         except OSError as error:
             logger.warning("Cannot write the journal: %s", error)
 
@@ -154,41 +156,40 @@ class Supervisor:
         if words not in self._notes and len(self._notes) < _MOST_NOTES:
             self._notes.add(words)
             logger.warning("%s", words)
-            self._record("note", text=words)
+            self._record(events.Note(attempt=self._number, text=words))
 
     async def _start(self) -> None:
         folder, allocation, number = self._folder, self._allocation, self._number
         version = self._history.code_version(number)
         snapshot = Snapshot(folder.code(version))
         results, why_not_reused = validity.results_for(self._history, number, snapshot, self._request)
-        host = plan.own_address(allocation, folder.record["frontend"])
+        host = plan.own_address(allocation, folder.record.frontend)
         decided = plan.Plan(
             code_version=version,
             results=results["folder"],
             deadline=self._end - self._margin,
             supervisor=await self._server.listen(host),
-            scheduler=plan.scheduler_address(
-                self._request, host, folder.record.get("automatic_interface", False)
-            ),
+            scheduler=plan.scheduler_address(self._request, host, folder.record.automatic_interface),
             control_node=allocation.here,
             control_scratch=self._scratch,
             nodes={node.name: [node.cores, node.memory] for node in allocation.nodes},
             directory=os.environ["OARNIGHT_DIRECTORY"],
             interface_probe=self._server.fast_network.open_probe(allocation.here),
         )
-        self._record(
-            "started",
+        started = events.Started(
+            attempt=number,
             job_id=allocation.job_id,
             start=time.time(),
             end=self._end,
-            hosts=list(decided.nodes),
+            hosts=tuple(decided.nodes),
             control_node=allocation.here,
-            supervisor=decided.supervisor,
+            supervisor=(decided.supervisor[0], decided.supervisor[1]),
             scheduler=decided.scheduler,
             results=results,
             checkpoint=self._checkpoint,
             details=dict(allocation.details),
         )
+        self._record(started)
         decided.write(folder, number)
         with suppress(OSError):  # The agent says what is wrong with the scratch disk.
             os.makedirs(self._scratch, mode=0o700)
@@ -201,9 +202,9 @@ class Supervisor:
             self.note(words)
         if why_not_reused and any(folder.results.glob("*/*.index")):
             self.note(why_not_reused)
-        if len(allocation.nodes) < self._booked["nodes"]:
+        if len(allocation.nodes) < self._booked.nodes:
             self.note(
-                f"{self._backend.title} granted {len(allocation.nodes)} of the {self._booked['nodes']} nodes booked."
+                f"{self._backend.title} granted {len(allocation.nodes)} of the {self._booked.nodes} nodes booked."
             )
         await self._rebooking.at_start()
 
@@ -246,7 +247,7 @@ class Supervisor:
 
     async def _start_script_in_turn(self, snapshot: Snapshot, started: "asyncio.Future[Child]") -> None:
         # A campaign's script is ours, and names nothing by the clock.
-        wait = 0 if "campaign" in self._folder.record else (self._end - time.time()) / 4
+        wait = 0 if self._folder.record.campaign else (self._end - time.time()) / 4
         directory = os.environ["OARNIGHT_DIRECTORY"]
         async with start_spacing.turn(self._folder.state_directory, directory, self._loop.time() + wait):
             if self._stopping or self._aborting or self._verdict.done():
@@ -262,7 +263,7 @@ class Supervisor:
     def _script_verdict(self, code: int) -> Verdict:
         if code == 0:
             return Verdict(Status.COMPLETED, exit_code=0)
-        error = files.read_json(self._folder.attempt(self._number) / "error.json")
+        error = files.read_json(self._folder.script_error(self._number))
         reason = (
             f"The script failed with {error['summary']}" if error else f"The script {how_it_ended(code)}."
         )
@@ -279,7 +280,10 @@ class Supervisor:
 
     def node_failed(self, node: NodeState) -> None:
         logger.warning("Node %s is %s: %s", node.name, node.trouble, node.reason)
-        self._record("node", host=node.name, trouble=node.trouble, reason=node.reason)
+        assert node.trouble
+        self._record(
+            events.NodeFailed(attempt=self._number, host=node.name, trouble=node.trouble, reason=node.reason)
+        )
         node_table = self._server.node_table
         if not node_table.usable:
             is_broken = any(other.trouble == "broken" for other in node_table.nodes.values())
@@ -294,15 +298,15 @@ class Supervisor:
         self._may_pass_job_on = False
         if number == signal.SIGTERM:  # Slurm and PBS send it to the agents too.
             self._server.let_nodes_go()
-        whole_job = self._booked.get("shared") or self._booked
-        lead = max(self._usual_margin, self._request.margin(int(whole_job["end"] - whole_job["start"])))
+        whole_job = self._booked.shared or self._booked
+        lead = max(self._usual_margin, self._request.margin(int(whole_job.end - whole_job.start)))
         if time.time() >= self._job_end - lead - self._backend.warning_earliness:
             self.stop(Status.TIMED_OUT, "The window came to its end.")
         elif number == signal.SIGTERM and self._backend.was_deleted(self._allocation.job_id):
             self.stop(Status.CANCELLED, f"The job was deleted from {self._backend.title}.")
         else:
             name = signal.Signals(number).name
-            why = "it is being pre-empted" if self._booked["booking"] == "besteffort" else "before its end"
+            why = "it is being pre-empted" if self._booked.booking == "besteffort" else "before its end"
             self.stop(Status.INTERRUPTED, f"The job was told to stop ({name}): {why}.")
 
     def stop(self, status: Status, reason: str, requested: bool = False) -> None:
@@ -370,7 +374,7 @@ class Supervisor:
         # Before "ended": after it, a booker would give the waiting runs jobs of their own.
         if self._request.share_night and self._may_pass_job_on and verdict.status is not Status.CANCELLED:
             self._pass_job_on(spare)
-        self._record("ended", reported=reported)
+        self._record(events.Ended(attempt=self._number, reported=reported))
         with suppress(OSError):
             self._journal.release()
         await self._rebooking.at_end(job_goes_on=bool(self.successor))
@@ -402,7 +406,7 @@ class Supervisor:
         # An attempt that a fault or another job cut short has not had its chance.
         had_its_time = verdict.status is Status.TIMED_OUT or self._stop_requested
         stalled = had_its_time and progress_check.is_stalled(self._folder, self._number, self._checkpoint)
-        self._record("verdict", **vars(verdict), stalled=stalled)
+        self._record(events.Verdict(attempt=self._number, **vars(verdict), stalled=stalled))
 
     async def _end_script(self) -> None:
         if script := self._script:
@@ -414,8 +418,7 @@ class Supervisor:
         folder, node_table = self._folder, self._server.node_table
         if node_table.overdue:
             self.note(f"Never came to work: {text.some_of(node_table.overdue)}.")
-        snapshot = Snapshot(folder.code(self._history.code_version(self._number)))
-        for note in progress_check.closing_notes(folder, self._number, snapshot):
+        for note in progress_check.closing_notes(folder, self._number):
             self.note(note)
         for node in node_table.to_blame(self._allocation.here) if self._backend.real_nodes else ():
             BadNodes(folder.state_directory).add(node.name, f"{node.reason} (run {folder.id})")

@@ -2,14 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from dask_oarnight import text
 from dask_oarnight.night.common.staging import unmatched_notes
+from dask_oarnight.runs.events import Trouble
 
-# unreachable, unhealthy and faulty count against the node. The others may be our fault, or the environment's:
-# not started (our launch failed), broken (no worker starts) and lost.
-Trouble = Literal["unreachable", "unhealthy", "faulty", "not started", "broken", "lost"]
 _BLAMED = ("unreachable", "unhealthy", "faulty")
 
 

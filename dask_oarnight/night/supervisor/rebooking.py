@@ -3,17 +3,18 @@
 import asyncio
 import os
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from dask_oarnight.backends.base import Backend
-from dask_oarnight.booking import backlog, strays, triggers
+from dask_oarnight.booking import strays, triggers
 from dask_oarnight.errors import DamagedRun
 from dask_oarnight.night.supervisor.children import Child, Children, settled
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder, scan
-from dask_oarnight.runs.history import Status
-from dask_oarnight.tracking.refresh import is_in_backlog
+from dask_oarnight.runs.next_step import is_in_backlog
+from dask_oarnight.runs.states import Status
 
 _BOOKER_PATIENCE = 420
 
@@ -57,15 +58,15 @@ class Rebooking:
                 str(self._attempt),
             ]
             self._notifiers.append(
-                self._children.start(command, self._folder.logs(self._attempt) / "supervisor.log")
+                self._children.start(command, self._folder.log(self._attempt, "supervisor"))
             )
 
     async def wake_booker(self) -> None:
         """Have the backlog booked, unless the batch system's hook is known to do it."""
         folder = self._folder
-        frontend = folder.record["frontend"]
-        if frontend and await asyncio.to_thread(self._needs_booker):
-            log = folder.logs(self._attempt) / "booker.log"
+        frontend = folder.record.frontend
+        if frontend is not None and await asyncio.to_thread(self._needs_booker):
+            log = folder.log(self._attempt, "booker")
             for pause in (0, 2):  # ssh fails in passing too.
                 await asyncio.sleep(pause)
                 with suppress(OSError):
@@ -83,13 +84,13 @@ class Rebooking:
         if history.premature:
             return True
         files.see_new_files(attempt)
-        if os.path.lexists(attempt / backlog.HOOK_MARK):
+        if os.path.lexists(self._folder.hook_mark(self._attempt)):
             return False
         return strays.are_possible(history) or self._has_backlog()
 
     def _has_backlog(self) -> bool:
         for other in scan(self._folder.state_directory):
             with suppress(DamagedRun):
-                if is_in_backlog(other.history()) and not other.is_mirror:
+                if is_in_backlog(other.history(), time.time()) and not other.is_mirror:
                     return True
         return False

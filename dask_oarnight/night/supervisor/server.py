@@ -12,9 +12,10 @@ from dask_oarnight.night.common.link import LONGEST_MESSAGE, Link, Message, tls
 from dask_oarnight.night.common.plan import LOOPBACK
 from dask_oarnight.night.supervisor.children import settled
 from dask_oarnight.night.supervisor.fast_network import FastNetwork
-from dask_oarnight.night.supervisor.node_table import NodeState, NodeTable, Trouble
+from dask_oarnight.night.supervisor.node_table import NodeState, NodeTable
+from dask_oarnight.runs.events import Trouble
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.history import Status
+from dask_oarnight.runs.states import Status
 from dask_oarnight.runs.worker_names import node_of
 
 # Once one node is at work, the script waits this long for the others.
@@ -54,7 +55,7 @@ class SupervisorServer:
         self._stop_order: Message | None = None
         self._closing = False
         self._flushed: asyncio.Future[bool] = self._loop.create_future()
-        chosen = folder.request.interface if folder.record.get("automatic_interface") else None
+        chosen = folder.request.interface if folder.record.automatic_interface else None
         self.fast_network = FastNetwork(chosen, owner.note, self._direct_all)
         self._began, self._first_start = self._loop.time(), 0.0
         # The script has got as far as its cluster.

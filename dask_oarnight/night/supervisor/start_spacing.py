@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 from dask_oarnight.runs import claims
+from dask_oarnight.runs.paths import StatePaths
 
 # A script reads the clock once its imports are done. One that has not called its cluster gets this long.
 LONGEST_START = 10
@@ -20,7 +21,7 @@ _LIFETIME = 3 * LONGEST_START
 async def turn(state_directory: Path, working_directory: str, give_up: float) -> AsyncIterator[None]:
     """No other run starts its script there until a moment after this block. ``give_up`` is on the loop's clock."""
     digest = hashlib.sha256(os.fsencode(os.path.realpath(working_directory))).hexdigest()[:16]
-    place = state_directory / "starts" / digest
+    place = StatePaths(state_directory).starts / digest
     async with AsyncExitStack() as held:
         with suppress(OSError):  # A full disk must not keep the script from starting.
             place.parent.mkdir(mode=0o700, exist_ok=True)

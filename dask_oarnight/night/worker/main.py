@@ -19,7 +19,7 @@ def dask_setup(worker: Worker) -> None:
     own = session()
     assert own
     with suppress(OSError):
-        path = own.folder.logs(own.attempt) / f"worker-{worker.name}.log"
+        path = own.folder.log(own.attempt, f"worker-{worker.name}")
         log = private_opener(str(path), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(log, 1)
         os.dup2(log, 2)

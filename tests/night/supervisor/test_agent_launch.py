@@ -10,13 +10,16 @@ from dask_oarnight.night.supervisor import agent_launcher
 from dask_oarnight.night.supervisor.node_table import NodeTable
 from dask_oarnight.night.supervisor.server import SupervisorServer
 from dask_oarnight.options.request import Request
+from dask_oarnight.runs.paths import RunPaths
 
 
 def new_server(tmp_path, told):
     owner = SimpleNamespace(
         note=told.append, node_failed=lambda node: None, abort=lambda *why: told.append(why)
     )
-    folder = SimpleNamespace(record={}, request=Request(), logs=lambda attempt: tmp_path, launcher=tmp_path)
+    folder = RunPaths(tmp_path)
+    folder.record, folder.request = SimpleNamespace(automatic_interface=False), Request()
+    folder.logs(1).mkdir(parents=True)
     return SupervisorServer(owner, folder, NodeTable(["head", "other"])), folder
 
 

@@ -1,0 +1,144 @@
+"""The name of every file that is stored. They are part of the format: see ``docs/run-folder.md``."""
+
+from functools import cached_property
+from pathlib import Path
+
+
+class StatePaths:
+    """The state directory."""
+
+    def __init__(self, root: Path) -> None:
+        self.runs = root / "runs"
+        self.bad_nodes = root / "bad-nodes"
+        self.local_jobs = root / "local-jobs"
+        # Links with plain names to runs' launchers, for batch systems that take no others.
+        self.hooks = root / "hooks"
+        # Claims that keep apart the starts of scripts.
+        self.starts = root / "starts"
+        # The users' files from runs that were removed.
+        self.kept = root / "kept"
+        # At a site: what each run brought from the user's machine.
+        self.work = root / "work"
+        # Our own scripts, which are booked like the user's.
+        self.drivers = root / "drivers"
+        self.probe = root / "verify" / "probe.py"
+
+    def run(self, run_id: str) -> "RunPaths":
+        return RunPaths(self.runs / run_id)
+
+    def hidden(self, run_id: str, purpose: str = "") -> "RunPaths":
+        """A run's folder while it is being made or removed."""
+        return RunPaths(self.runs / f".{run_id}{purpose}")
+
+
+class _Entry:
+    """A name in a run's folder."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, paths: "RunPaths", owner: type) -> Path:
+        return paths.path / self.name
+
+
+class RunPaths:
+    """One run's folder."""
+
+    record_file = _Entry("run.json")
+    request_file = _Entry("request.json")
+    dask_settings = _Entry("dask.json")
+    launcher = _Entry("launch")
+    environment = _Entry("environment")
+    prologue = _Entry("prologue")
+    certificate = _Entry("tls.pem")
+    dashboard_token = _Entry("dashboard-token")
+    events = _Entry("events")
+    claims = _Entry("claims")
+    attempts = _Entry("attempts")
+    code_versions = _Entry("code")
+    results = _Entry("results")
+    campaign = _Entry("campaign")
+    report = _Entry("report.html")
+    # In a mirror: what was sent to the site, and what has come back.
+    order = _Entry("order.json")
+    shipment = _Entry("shipment.tar")
+    fetch_ledger = _Entry("fetched.json")
+
+    def __init__(self, path: str | Path) -> None:
+        # Listing thousands of runs is dominated by pathlib, so the hot paths use strings.
+        self._root = str(path)
+
+    def __str__(self) -> str:
+        return self._root
+
+    @classmethod
+    def own_names(cls) -> set[str]:
+        """Anything else in the folder holds the user's files."""
+        return {entry.name for entry in vars(RunPaths).values() if isinstance(entry, _Entry)}
+
+    @cached_property
+    def path(self) -> Path:
+        return Path(self._root)
+
+    @property
+    def state_directory(self) -> Path:
+        return self.path.parent.parent
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint"
+
+    @property
+    def output(self) -> Path:
+        """What a campaign's commands printed."""
+        return self.path / "output"
+
+    @property
+    def fetched(self) -> Path:
+        """In a mirror: the files from the site that have no place in the project."""
+        return self.path / "fetched"
+
+    def code(self, version: int) -> Path:
+        return self.code_versions / str(version)
+
+    def attempt(self, number: int) -> Path:
+        return self.attempts / str(number)
+
+    def logs(self, number: int) -> Path:
+        return self.attempt(number) / "logs"
+
+    def log(self, number: int, writer: str) -> Path:
+        return self.logs(number) / f"{writer}.log"
+
+    def plan(self, number: int) -> Path:
+        return self.attempt(number) / "plan.json"
+
+    def progress_file(self, number: int) -> Path:
+        return self.attempt(number) / "progress.json"
+
+    def metrics(self, number: int) -> Path:
+        return self.attempt(number) / "metrics.json"
+
+    def script_error(self, number: int) -> Path:
+        return self.attempt(number) / "error.json"
+
+    def calls(self, number: int) -> Path:
+        return self.attempt(number) / "calls"
+
+    def cut_short(self, number: int) -> Path:
+        """Holds a mark for each process whose child was told to wrap up."""
+        return self.attempt(number) / "cut-short"
+
+    def journal_reserve(self, number: int) -> Path:
+        return self.attempt(number) / "journal-reserve"
+
+    def taken_mark(self, number: int) -> Path:
+        """A job has started for this attempt, or no longer may."""
+        return self.attempt(number) / "taken"
+
+    def hook_mark(self, number: int) -> Path:
+        """The attempt's hook has fired, so its supervisor can count on it."""
+        return self.attempt(number) / "hook-works"
+
+    def notified_mark(self, number: int, moment: str, target: int) -> Path:
+        return self.attempt(number) / f"notified-{moment}-{target}"

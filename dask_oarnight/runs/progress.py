@@ -1,0 +1,23 @@
+"""``progress.json``: how far an attempt's tasks have got."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class TaskCounts:
+    """Each task counts once."""
+
+    total: int = 0
+    done: int = 0
+    failed: int = 0
+    # Results of checkpointed calls.
+    saved: int = 0
+    reused: int = 0
+
+
+@dataclass
+class Progress(TaskCounts):
+    """Its fields are the file's keys."""
+
+    # For the largest kinds of task: how many are done, and how many there are.
+    kinds: dict[str, tuple[int, int]] = field(default_factory=dict)
