@@ -16,7 +16,7 @@ from dask_oarnight.run import Watcher
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.states import LIVE, Status
-from dask_oarnight.sites import mirror
+from dask_oarnight.sites.catalog import open_run
 from dask_oarnight.tracking.state import RunState
 
 if TYPE_CHECKING:
@@ -123,9 +123,9 @@ class LogCopier:
     def update(self, state: RunState) -> None:
         when, status = self._copied
         due = status is not state.status or (status is Status.RUNNING and time.monotonic() > when + 5)
-        if state.folder.is_mirror and due:
+        if due:
             try:
-                mirror.refresh([state.folder], self._pattern)
+                open_run(state.folder).update_logs(self._pattern)
             except BackendDown as error:
                 click.echo(text.printable(f"oarnight: These logs may be out of date. {error}"), err=True)
             self._copied = time.monotonic(), state.status

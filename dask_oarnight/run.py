@@ -2,25 +2,21 @@
 
 import html
 import time
-from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dask_oarnight import text
-from dask_oarnight.booking import backlog
-from dask_oarnight.control import actions
-from dask_oarnight.errors import OARNightError, Refused, WaitTimeout
+from dask_oarnight.control.actions import Resumption
+from dask_oarnight.errors import WaitTimeout
 from dask_oarnight.options import config
 from dask_oarnight.runs import files
 from dask_oarnight.runs import folder as folders
-from dask_oarnight.runs.events import Started
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.next_step import is_in_backlog
 from dask_oarnight.runs.states import LIVE, Status
 from dask_oarnight.runs.tls import dask_security
-from dask_oarnight.sites import mirror
-from dask_oarnight.tracking.refresh import read_status, refresh_status
+from dask_oarnight.sites.catalog import open_run
 from dask_oarnight.tracking.state import RunState
 
 if TYPE_CHECKING:
@@ -31,47 +27,31 @@ class Watcher:
     """Follows a run by reading its folder often, and asking the batch system less and less often."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
-        self._state = refresh_status(folder)
+        self._run = open_run(folder)
+        self._state = self._run.refresh()
         self._since = self._asked = self._booked = time.monotonic()
 
     def poll(self) -> RunState:
         now = time.monotonic()
-        if now - self._asked > min(2 + (now - self._since) / 20, 20 if self._folder.is_mirror else 60):
-            self._asked, self._state = now, refresh_status(self._folder)
+        if now - self._asked > min(2 + (now - self._since) / 20, self._run.longest_pause):
+            self._asked, self._state = now, self._run.refresh()
         else:
             self._state.reread()
-        # Someone is on the submitting host after all, so a waiting run need not depend on a route.
-        if (
-            now - self._booked > 20
-            and not self._folder.is_mirror
-            and is_in_backlog(self._state.history, time.time())
-        ):
+        # Someone is on the submitting host after all, so a waiting run need not depend on a trigger.
+        if now - self._booked > 20 and is_in_backlog(self._state.history, time.time()):
             self._booked = now
-            with suppress(OARNightError):
-                self._state = backlog.book_waiting(self._folder)
+            self._state = self._run.try_booking() or self._state
         return self._state
 
     def pause(self) -> None:
         time.sleep(min(0.1 + (time.monotonic() - self._since) / 200, 1))
 
 
-def live_cluster(folder: RunFolder) -> Started:
-    """The addresses of the running attempt."""
-    if folder.is_mirror:
-        raise Refused(f"Run {folder.id} is at {folder.record.site}. Connect to it from that site's frontend.")
-    state = read_status(folder)
-    started = state.history.current.started
-    if state.status is not Status.RUNNING or not started:
-        raise Refused(f"Run {folder.id} is {state.status}: it has a cluster only while it is RUNNING.")
-    return started
-
-
 class Run:
     """A booked script, over all of its attempts. Get one from ``OARNightCluster.book`` or ``Run.get``."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
+        self._folder, self._control = folder, open_run(folder)
 
     @classmethod
     def get(cls, id_or_name: str) -> "Run":
@@ -96,7 +76,7 @@ class Run:
     @property
     def status(self) -> Status:
         """The status, read afresh. It compares equal to its name, such as ``"COMPLETED"``."""
-        return (refresh_status if self._folder.is_mirror else read_status)(self._folder).status
+        return self._control.status()
 
     def wait(self, timeout: float | timedelta | None = None) -> Status:
         """Return the final status, after all attempts. Raise ``TimeoutError`` after ``timeout`` seconds."""
@@ -113,8 +93,7 @@ class Run:
 
     def logs(self) -> str:
         """What the script printed, over all attempts."""
-        if self._folder.is_mirror:
-            mirror.refresh([self._folder], logs="script.log")
+        self._control.update_logs("script.log")
         logs = [self._folder.log(attempt.number, "script") for attempt in self._folder.history().attempts]
         for log in logs:
             files.see_new_files(log.parent)
@@ -122,21 +101,18 @@ class Run:
 
     def cancel(self) -> None:
         """Stop the run, cleanly if it is running. Nothing is booked again."""
-        actions.cancel(self._folder)
+        self._control.cancel()
 
     def resume(self) -> "Run":
         """Book a new attempt of this run, which reuses its saved results."""
-        if self._folder.is_mirror:
-            mirror.resume(self._folder, update_code=False)
-        else:
-            actions.resume(self._folder)
+        self._control.resume(Resumption())
         return self
 
     def connect(self) -> "Client":
         """A ``Client`` on the running cluster."""
         from distributed import Client
 
-        return Client(live_cluster(self._folder).scheduler, security=dask_security(self._folder))
+        return Client(self._control.live_cluster().scheduler, security=dask_security(self._folder))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Run) and other.directory == self.directory
@@ -145,10 +121,10 @@ class Run:
         return hash(self.directory)
 
     def __repr__(self) -> str:
-        return f"<Run {self.id} {self._folder.record.name!r}: {read_status(self._folder).status}>"
+        return f"<Run {self.id} {self._folder.record.name!r}: {self._control.glance().status}>"
 
     def _repr_html_(self) -> str:
-        state, zone = read_status(self._folder), self._folder.zone
+        state, zone = self._control.glance(), self._folder.zone
         rows = [("Status", f"{state.status} {state.history.reason or ''}")]
         for attempt in state.history.jobs:
             window = f"{text.moment(attempt.start or 0, zone)} to {text.moment(attempt.end or 0, zone)}"

@@ -13,7 +13,7 @@ from dask_oarnight.booking.booker import Booker
 from dask_oarnight.errors import BackendDown, DamagedRun, OARNightError
 from dask_oarnight.runs import files
 from dask_oarnight.runs.events import Note
-from dask_oarnight.runs.folder import RunFolder, newest_first, scan
+from dask_oarnight.runs.folder import RunFolder, own_runs
 from dask_oarnight.runs.history import History
 from dask_oarnight.runs.next_step import is_in_backlog
 from dask_oarnight.runs.states import LIVE, Status
@@ -33,8 +33,7 @@ def deploy(
     ``waker`` is the run whose job calls.
     """
     tried = []
-    own = [folder for folder in newest_first(state_directory, problems) if not folder.is_mirror]
-    for state in reversed(refresh_statuses(own, problems)):
+    for state in refresh_statuses(own_runs(state_directory, problems), problems):
         kind = "INTERRUPTED" if state.history.previous else "QUEUED"
         if is_in_backlog(state.history, time.time()) and restrict_to in (None, kind):
             try:
@@ -86,9 +85,9 @@ def wake(folder: RunFolder, hook_arguments: Sequence[str]) -> None:
             break
         time.sleep(pause)
     # Several runs may have shared the job.
-    for user in scan(folder.state_directory) if attempt and folder.record.share_night else [folder]:
+    for user in own_runs(folder.state_directory) if attempt and folder.record.share_night else [folder]:
         with suppress(DamagedRun):
-            for own in (own for own in user.history().jobs if own.job_id == job_id and not user.is_mirror):
+            for own in (own for own in user.history().jobs if own.job_id == job_id):
                 tell(user, own.number)
                 if own.started and own.outcome and not (own.ended and own.ended.reported):
                     subprocess.run(report_command(user), cwd=user.path)

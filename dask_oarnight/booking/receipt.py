@@ -7,7 +7,7 @@ from dask_oarnight import text
 from dask_oarnight.booking import triggers
 from dask_oarnight.options import config
 from dask_oarnight.runs import launcher
-from dask_oarnight.runs.folder import RunFolder, scan
+from dask_oarnight.runs.folder import RunFolder, own_runs
 from dask_oarnight.runs.states import Status
 from dask_oarnight.tracking.observer import backend_of
 from dask_oarnight.tracking.refresh import refresh_statuses
@@ -85,8 +85,8 @@ def _who_will_book(state: RunState) -> str | None:
     opens, expires = max(queued.opens, time.time()), queued.expires or float("inf")
     chances = [
         (moment, verb, other)
-        for other in refresh_statuses(scan(state.folder.state_directory), [])
-        if other.status in (Status.BOOKED, Status.RUNNING) and not other.folder.is_mirror
+        for other in refresh_statuses(own_runs(state.folder.state_directory), [])
+        if other.status in (Status.BOOKED, Status.RUNNING)
         if not other.other_cluster
         for moment, verb in ((other.history.current.start, "starts"), (other.history.current.end, "ends"))
         if moment and opens <= max(moment, time.time() if other.status is Status.BOOKED else 0) < expires

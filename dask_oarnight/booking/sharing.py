@@ -10,7 +10,7 @@ from dask_oarnight.options.request import Request
 from dask_oarnight.planning.durations import HOUR, MINUTE
 from dask_oarnight.planning.reservation import When
 from dask_oarnight.runs.events import Booked, WholeJob
-from dask_oarnight.runs.folder import RunFolder, newest_first
+from dask_oarnight.runs.folder import RunFolder, own_runs
 from dask_oarnight.runs.history import History
 from dask_oarnight.runs.next_step import is_in_backlog
 from dask_oarnight.runs.states import Status
@@ -23,9 +23,9 @@ _MAY_BE_UNSAID = ("cluster", "properties")
 def _sharers(folder: RunFolder) -> Iterator[tuple[RunFolder, History]]:
     """The other runs of this site that share, oldest first."""
     own_cluster = folder.history().cluster
-    for other in reversed(newest_first(folder.state_directory)):
+    for other in own_runs(folder.state_directory):
         same_site = (other.record.backend, other.record.site) == (folder.record.backend, folder.record.site)
-        if other.record.share_night and same_site and other.id != folder.id and not other.is_mirror:
+        if other.record.share_night and same_site and other.id != folder.id:
             with suppress(DamagedRun):
                 history = other.history()
                 if len({history.cluster, own_cluster} - {None}) < 2:

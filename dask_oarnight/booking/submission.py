@@ -7,13 +7,12 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from dask_oarnight import __version__, backends, text
 from dask_oarnight.booking import dask_settings, launch_checks, preflight
 from dask_oarnight.booking.booker import Booker, job_for
 from dask_oarnight.booking.receipt import receipt
-from dask_oarnight.booking.window_finder import WindowFinder
+from dask_oarnight.booking.window_finder import WindowFinder, WindowSummary
 from dask_oarnight.errors import BackendDown, BadInput, OARNightError, Refused
 from dask_oarnight.options import config, variables
 from dask_oarnight.options.request import Request, parse_option
@@ -32,7 +31,7 @@ from dask_oarnight.tracking.state import RunState
 class Preview:
     """What would be submitted."""
 
-    window: dict[str, Any]
+    window: WindowSummary
     job_header: str
     script: str
     summary: str
@@ -50,7 +49,7 @@ def refuse_inside_a_run() -> None:
 
 
 def open_finder(request: Request, required: bool) -> tuple[WindowFinder, list[str]]:
-    """A scout for the request as this site settles it, and what the user should know."""
+    """A finder for the request as this site settles it, and what the user should know."""
     name = backends.detect(request.backend, required)
     finder = WindowFinder(request, name)
     settled, notes = finder.backend.settle(request)

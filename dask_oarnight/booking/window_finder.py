@@ -3,7 +3,7 @@
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from dask_oarnight import backends, text
 from dask_oarnight.backends.base import Backend, Window
@@ -24,7 +24,26 @@ _SLIP = 20
 _BATCH_SLACK, _LEAST_BATCH_SLACK = 5 * MINUTE, 3 * MINUTE
 
 
+class WindowSummary(TypedDict):
+    """A window as ``--json`` shows it."""
+
+    start: str | None
+    end: str | None
+    nodes: int
+    site: str
+    booking: str
+
+
+class Outlook(WindowSummary):
+    """With what ``plan`` says of it."""
+
+    notes: list[str]
+    lines: list[str]
+
+
 class WindowFinder:
+    """Joins a request, a site's policy and its batch system."""
+
     def __init__(self, request: Request, backend_name: str, backend: Backend | None = None) -> None:
         self.request = request
         self.state_directory = Path(request.state_directory or "")
@@ -49,7 +68,7 @@ class WindowFinder:
             )
         return when
 
-    def describe(self, window: Window) -> dict[str, Any]:
+    def describe(self, window: Window) -> WindowSummary:
         return {
             "start": text.iso(window.start, self.zone),
             "end": text.iso(window.end, self.zone),
@@ -58,7 +77,7 @@ class WindowFinder:
             "booking": window.booking,
         }
 
-    def outlook(self, asked: int, at: str | None, notes: list[str]) -> dict[str, Any]:
+    def outlook(self, asked: int, at: str | None, notes: list[str]) -> Outlook:
         """The window that would be booked, now or at a moment, with what ``plan`` says of it."""
         now = self.moment(asked, at)
         window = self.find(self.when(now), now if at else None)
@@ -70,7 +89,7 @@ class WindowFinder:
             f"Nodes    {window.nodes} at {self.site}",
             f"Booking  {window.booking}, under policy {self.policy.name}",
         ]
-        return self.describe(window) | {"notes": notes, "lines": [*lines, *self.picture(now)]}
+        return {**self.describe(window), "notes": notes, "lines": [*lines, *self.picture(now)]}
 
     def moment(self, now: int, at: str | None) -> int:
         try:

@@ -26,8 +26,8 @@ _COMMANDS = {
     "nodes": "act",
     "sweep": "campaigns",
     "sacred": "campaigns",
-    "doctor": "doctor",
-    "verify": "verify",
+    "doctor": "checks",
+    "verify": "checks",
     "setup": "sites",
     "fetch": "sites",
 }

@@ -1,25 +1,22 @@
 """``cancel``, ``resume``, ``deploy`` and ``nodes``."""
 
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import click
 
 from dask_oarnight import text
 from dask_oarnight.booking import backlog
-from dask_oarnight.booking.receipt import receipt, what_starts_again
 from dask_oarnight.cli.common import command, json_option, print_json, run_argument, runs_argument, say, warn
-from dask_oarnight.control import actions
-from dask_oarnight.errors import BadInput, OARNightError
+from dask_oarnight.control.actions import Resumption
+from dask_oarnight.errors import BadInput
 from dask_oarnight.planning.calendar import named_zone
 from dask_oarnight.planning.durations import parse_duration
 from dask_oarnight.runs.bad_nodes import BadNodes
 from dask_oarnight.runs.folder import RunFolder, newest_first
 from dask_oarnight.runs.states import CUT_SHORT, LIVE, Status
-from dask_oarnight.sites import remote_runs
-from dask_oarnight.tracking.refresh import refresh_status, refresh_statuses
+from dask_oarnight.sites import spreading
+from dask_oarnight.sites.catalog import cancel_all, open_run, refresh_all
 
 
 @command()
@@ -46,28 +43,16 @@ def cancel(
             raise BadInput(
                 f"There is no experiment {experiment!r}. 'oarnight status --group-by experiment' lists them."
             )
-        live = [run.folder for run in refresh_statuses(runs, []) if run.status in LIVE]
-        chosen = [folder for folder in live if not actions.is_on_another_cluster(folder)]
+        live = [run.folder for run in refresh_all(runs, []) if run.status in LIVE]
+        chosen = [folder for folder in live if open_run(folder).is_within_reach()]
         warn(
             f"Run {folder.id} is on another cluster, and is left alone."
             for folder in live
             if folder not in chosen
         )
-
-    def cancel_one(folder: RunFolder) -> str:
-        try:
-            return f"Run {folder.id} {'is' if actions.cancel(folder) else 'was already'} {refresh_status(folder).status}."
-        except OARNightError as error:
-            problems.append(f"Run {folder.id}: {error}")
-            return f"Run {folder.id} is not cancelled yet."
-
-    # The backlog goes first: a job that ends would book it.
-    queued = [folder for folder in chosen if folder.history().status is Status.QUEUED]
-    outcomes = list(map(cancel_one, queued))
-    with ThreadPoolExecutor(8) as pool:
-        outcomes += pool.map(cancel_one, [folder for folder in chosen if folder not in queued])
+    outcomes = list(cancel_all(chosen, problems))
     if as_json:
-        print_json([run.to_json() for run in refresh_statuses(chosen, [])])
+        print_json([run.to_json() for run in refresh_all(chosen, [])])
     else:
         say("\n".join(outcomes) or "No run is live.")
     warn(problems)
@@ -97,22 +82,12 @@ def resume(
       oarnight resume last
       oarnight resume --update-code --keep-results experiment
     """
-    if folder.record.campaign == "sweep" and not failed and not folder.is_mirror:
-        from dask_oarnight.campaigns.ledger import check_something_is_left
-
-        check_something_is_left(refresh_status(folder))
+    control = open_run(folder)
+    if folder.record.campaign == "sweep" and not failed:
+        control.check_commands_left()
     elif failed and not folder.record.campaign:
         raise BadInput(f"Run {folder.id} is a script, not a sweep or a Sacred queue. Leave --failed out.")
-    options: dict[str, Any] = {
-        "update_code": update_code,
-        "keep_results": keep_results,
-        "reservation": reservation,
-    }
-    if folder.is_mirror:
-        run, words = remote_runs.resume(folder, failed=failed, **options)
-    else:
-        run, notes = actions.resume(folder, failed=failed, **options)
-        words = receipt(run, [*notes, what_starts_again(folder)])
+    run, words = control.resume(Resumption(update_code, keep_results, reservation, failed))
     click.echo(text.printable(words), err=as_json)
     if as_json:
         print_json(run.to_json())
@@ -134,7 +109,7 @@ def deploy(state: Path, restrict_to: str | None, as_json: bool) -> None:
     """
     problems: list[str] = []
     tried = backlog.deploy(state, problems, restrict_to)
-    tried += remote_runs.deploy(state, problems, restrict_to)
+    tried += spreading.deploy(state, problems, restrict_to)
     if as_json:
         print_json([run.to_json() for run in tried])
     else:
@@ -143,9 +118,7 @@ def deploy(state: Path, restrict_to: str | None, as_json: bool) -> None:
             booked = f"Job {run.history.current.job_id} starts at {where}."
             say(f"Run {run.folder.id} is {run.status}. {run.history.reason or booked}")
         if not tried:
-            spent = [
-                run.folder.id for run in refresh_statuses(newest_first(state), []) if run.status in CUT_SHORT
-            ]
+            spent = [run.folder.id for run in refresh_all(newest_first(state), []) if run.status in CUT_SHORT]
             hint = f" With no attempt left, for 'oarnight resume': {text.some_of(spent)}." if spent else ""
             say(f"Nothing waits to be booked.{hint}")
     warn(problems)

@@ -14,6 +14,7 @@ from dask_oarnight.errors import NoRoom
 from dask_oarnight.options import config
 from dask_oarnight.runs.program import Program
 from dask_oarnight.sites import directory, dispatch
+from dask_oarnight.sites.catalog import open_run
 
 
 @command(context_settings={"allow_interspersed_args": False})
@@ -41,7 +42,7 @@ def carry_out(submission: LocalSubmission | dispatch.RemoteSubmission, as_json: 
     if request.dry_run:
         preview = submission.preview()
         if as_json:
-            print_json(preview.window | {"job_script": preview.job_script()})
+            print_json({**preview.window, "job_script": preview.job_script()})
         else:
             say(f"# Dry run: {preview.summary}\n{preview.job_script().rstrip()}")
         return
@@ -50,11 +51,10 @@ def carry_out(submission: LocalSubmission | dispatch.RemoteSubmission, as_json: 
     code = 0
     if request.wait:
         from dask_oarnight.follow import follow_to_end
-        from dask_oarnight.tracking.refresh import refresh_status
 
         with redirect_stdout(sys.stderr if as_json else sys.stdout):
             code = follow_to_end(run.folder)
-        run = refresh_status(run.folder)
+        run = open_run(run.folder).refresh()
     if as_json:
         print_json(run.to_json())
     sys.exit(code)

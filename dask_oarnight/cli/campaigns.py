@@ -21,7 +21,9 @@ from dask_oarnight.cli.common import Function, command, json_option, print_json,
 from dask_oarnight.errors import BadInput, Refused
 from dask_oarnight.options import config
 from dask_oarnight.runs.creation import Campaign
+from dask_oarnight.runs.folder import scan
 from dask_oarnight.sites import dispatch
+from dask_oarnight.sites.catalog import refresh_all
 
 # Variables with this prefix are left out of a run's frozen environment.
 _MONGO_VARIABLE = "OARNIGHT_MONGO"
@@ -45,7 +47,7 @@ def _preview(
     """Only the list goes to stdout, so that it can be counted, or saved and edited."""
     preview = submission.preview()
     if as_json:
-        print_json(preview.window | {"job_script": preview.job_script(), key: items})
+        print_json({**preview.window, "job_script": preview.job_script(), key: items})
     else:
         say(lines)
         warn([f"Dry run: {preview.summary}.", *submission.notes])
@@ -180,6 +182,8 @@ def sacred(
     request = resolved.request
     statuses = [restrict_to] if restrict_to else WAITING
     queue = Queue(databases.parse(addresses, names), statuses, experiments, os.getcwd())
+    # Entries may be held by a run that has ended at another site.
+    refresh_all((run for run in scan(state) if run.record.campaign == "sacred"), [])
     if not request.dry_run:
         queue.recover(state)
     elif stuck := sum(

@@ -13,7 +13,7 @@ from dask_oarnight.errors import Refused
 from dask_oarnight.planning.durations import parse_duration
 from dask_oarnight.runs.folder import RunFolder, newest_first
 from dask_oarnight.runs.states import LIVE
-from dask_oarnight.tracking.refresh import refresh_statuses
+from dask_oarnight.sites.catalog import open_run, refresh_all
 
 
 @command()
@@ -38,11 +38,11 @@ def clean(state: Path, chosen: list[RunFolder], older_than: str, yes: bool, dry_
 
     age = 0 if chosen or older_than.rstrip("smhd") == "0" else parse_duration(older_than)
     problems: list[str] = []
-    runs = refresh_statuses(chosen or newest_first(state, problems), problems)
+    runs = refresh_all(chosen or newest_first(state, problems), problems)
     warn(problems)
     if live := [run.folder.id for run in runs if run.status in LIVE and chosen]:
         raise Refused(f"Still live: {text.some_of(live)}. Cancel first, or wait.")
-    old = [run for run in runs if run.status not in LIVE and run.history.last_activity <= time.time() - age]
+    old = removal.finished_before(runs, time.time() - age)
     for run in old:
         kept = removal.users_files(run.folder)
         keeping = f", keeping {text.count(len(kept), 'file')} that the script wrote" if kept else ""
@@ -55,6 +55,6 @@ def clean(state: Path, chosen: list[RunFolder], older_than: str, yes: bool, dry_
             raise Refused("Nothing was removed. Pass --yes to remove these without being asked.")
         if yes or click.confirm(f"Remove {text.count(len(old), 'run')}?"):
             for run in old:
-                if place := removal.remove(run.folder):
-                    say(f"The files of {run.folder.id} are in {place}")
+                if places := open_run(run.folder).remove():
+                    say(f"The files of {run.folder.id} are in {' and '.join(places)}")
             say(f"Removed {text.count(len(old), 'run')}.")

@@ -13,8 +13,7 @@ from dask_oarnight.run import Run
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.worker_names import node_of
-from dask_oarnight.sites import mirror
-from dask_oarnight.tracking.refresh import refresh_status
+from dask_oarnight.sites.catalog import open_run
 from dask_oarnight.tracking.state import RunState
 
 
@@ -41,7 +40,7 @@ def logs(
       oarnight logs -f last
       oarnight logs --attempt 2 --node gros-14 experiment
     """
-    run = refresh_status(folder)
+    run = open_run(folder).refresh()
     if attempt and attempt > run.history.current.number:
         raise BadInput(f"Run {folder.id} has only {text.count(run.history.current.number, 'attempt')}.")
     hosts = dict.fromkeys(host for job in run.history.jobs for host in job.hosts)
@@ -119,12 +118,7 @@ def report(state: Path, folder: RunFolder, output: Path | None, as_json: bool) -
       oarnight report last -o morning.html
     """
     problems: list[str] = []
-    if folder.is_mirror:
-        page = mirror.frontend_of(folder).ask("report", run_id=folder.id)
-    else:
-        from dask_oarnight.report.page import render
-
-        page = render(refresh_status(folder, problems))
+    page = open_run(folder).report(problems)
     target = output or folder.report
     if target.exists() and not target.is_file():
         target.write_text(page)

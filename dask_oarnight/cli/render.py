@@ -4,15 +4,13 @@ import textwrap
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from typing import Any
 
 import click
 
 from dask_oarnight import text
-from dask_oarnight.errors import BackendDown
 from dask_oarnight.runs.attempt import Attempt
 from dask_oarnight.runs.states import LIVE, Status
+from dask_oarnight.sites.catalog import open_run
 from dask_oarnight.tracking.state import RunState
 
 _COLOURS = {
@@ -32,13 +30,9 @@ def _compact(seconds: float) -> str:
     minutes = max(0, round(seconds)) // 60
     if minutes >= 48 * 60:
         return f"{minutes // 1440}d"
-    return (
-        f"{minutes // 60}h{minutes % 60:02}"
-        if minutes >= 60
-        else f"{minutes}m"
-        if minutes
-        else f"{max(seconds, 0):.0f}s"
-    )
+    if minutes >= 60:
+        return f"{minutes // 60}h{minutes % 60:02}"
+    return f"{minutes}m" if minutes else f"{max(seconds, 0):.0f}s"
 
 
 def _row(state: RunState, now: float) -> list[str]:
@@ -132,23 +126,6 @@ def wrap(words: str, width: int, indent: str = "") -> str:
     return "\n".join(lines)
 
 
-def sweep_commands(state: RunState, form: str = "json") -> dict[str, Any]:
-    """What became of a sweep's commands, under "json" or "story". Nothing for any other run."""
-    folder = state.folder
-    if folder.record.campaign != "sweep":
-        return {}
-    if folder.is_mirror:
-        from dask_oarnight.sites.mirror import frontend_of
-
-        with suppress(BackendDown):
-            return dict(frontend_of(folder).ask("commands", run_id=folder.id))
-        return {}
-    from dask_oarnight.campaigns.ledger import Ledger
-
-    ledger = Ledger(folder, state.history)
-    return {form: ledger.to_json() if form == "json" else list(ledger.story())}
-
-
 def story(state: RunState, width: int) -> Iterator[str]:
     folder, history = state.folder, state.history
     record = folder.record
@@ -156,7 +133,8 @@ def story(state: RunState, width: int) -> Iterator[str]:
     asked = text.moment(record.created, folder.zone)
     yield wrap(f"Experiment {record.experiment}, submitted {asked} at {record.site}", width, "  ")
     yield f"  {text.printable(str(folder))}"
-    yield from (wrap(line, width, "  ") for line in sweep_commands(state, "story").get("story", ()))
+    if record.campaign == "sweep":
+        yield from (wrap(line, width, "  ") for line in open_run(folder).command_story(state))
     for attempt in history.jobs:
         yield ""
         yield from _attempt_story(state, attempt, width)

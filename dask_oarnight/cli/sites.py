@@ -4,11 +4,11 @@ from pathlib import Path
 
 import click
 
-from dask_oarnight import text
 from dask_oarnight.cli.common import command, run_argument, say
 from dask_oarnight.options import config
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.sites import directory, remote_runs
+from dask_oarnight.sites import directory
+from dask_oarnight.sites.catalog import open_run
 from dask_oarnight.sites.setup import set_up
 
 
@@ -59,11 +59,5 @@ def fetch(state: Path, folder: RunFolder) -> None:
     Example:
       oarnight fetch last
     """
-    if not folder.is_mirror:
-        say(f"Run {folder.id} ran on this site: its files are already in {folder.record.directory}.")
-        return
-    number = 0
-    for number, line in enumerate(remote_runs.fetch(folder), 1):
-        if number <= 50:
-            say(line)
-    say(f"Fetched {text.count(number, 'file')} from {folder.record.site}." if number else "Nothing is new.")
+    for line in open_run(folder).fetch():
+        say(line)

@@ -18,7 +18,7 @@ from dask_oarnight.cli import render
 from dask_oarnight.cli.common import Function, command, json_option, print_json, runs_argument, warn
 from dask_oarnight.runs.folder import RunFolder, newest_first
 from dask_oarnight.runs.states import LIVE, Status
-from dask_oarnight.tracking.refresh import refresh_statuses
+from dask_oarnight.sites.catalog import open_run, refresh_all
 from dask_oarnight.tracking.state import RunState
 
 _GROUPS: dict[str, Callable[[RunState], str]] = {
@@ -34,9 +34,10 @@ def _clusters(state: RunState) -> str:
     return str(state.folder.record.cluster or ",".join(sorted(seen)))
 
 
-def _with_commands(state: RunState) -> dict[str, Any]:
-    commands = render.sweep_commands(state)
-    return state.to_json() | ({"commands": commands["json"]} if commands else {})
+def _with_commands(state: RunState) -> object:
+    is_sweep = state.folder.record.campaign == "sweep"
+    commands = open_run(state.folder).command_counts(state) if is_sweep else None
+    return state.to_json() | ({"commands": commands} if commands else {})
 
 
 def _view_options(function: Function) -> Function:
@@ -58,6 +59,8 @@ def _view_options(function: Function) -> Function:
 
 @dataclass(frozen=True)
 class _View:
+    """Which runs to show, and how."""
+
     state: Path
     chosen: list[RunFolder]
     experiment: str | None
@@ -75,7 +78,7 @@ class _View:
             ]
         return [
             state
-            for state in refresh_statuses(folders, problems)
+            for state in refresh_all(folders, problems)
             if not self.statuses or state.status in self.statuses
             if not self.cluster
             or any(fnmatchcase(name, self.cluster) for name in _clusters(state).split(","))

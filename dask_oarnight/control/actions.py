@@ -4,6 +4,7 @@ import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
 from dask_oarnight import text
 from dask_oarnight.booking import preflight, strays, triggers
@@ -14,7 +15,6 @@ from dask_oarnight.runs.attempt import Attempt
 from dask_oarnight.runs.events import Cancelled, Resumed, Vanished
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.states import LIVE, Status
-from dask_oarnight.sites import mirror
 from dask_oarnight.tracking.observer import Observer, backend_of, is_job_of
 from dask_oarnight.tracking.refresh import refresh_status
 from dask_oarnight.tracking.state import RunState
@@ -22,6 +22,16 @@ from dask_oarnight.tracking.state import RunState
 # How long a cancelled job has to stop cleanly, and how long the batch system has to remove a job.
 _CLEAN_STOP, _REMOVAL = 90, 60
 _DELETIONS = 4
+
+
+@dataclass(frozen=True)
+class Resumption:
+    """The options of ``oarnight resume``. A site takes them under these names."""
+
+    update_code: bool = False
+    keep_results: bool = False
+    reservation: str | None = None
+    failed: bool = False
 
 
 def _eventually(condition: Callable[[], object], timeout: float) -> bool:
@@ -33,16 +43,8 @@ def _eventually(condition: Callable[[], object], timeout: float) -> bool:
     return True
 
 
-def is_on_another_cluster(folder: RunFolder) -> bool:
-    return not folder.is_mirror and Observer(backend_of(folder)).is_foreign(folder.history())
-
-
 def cancel(folder: RunFolder) -> bool:
     """Stop the run for good. Returns whether there was anything to stop."""
-    if folder.is_mirror:
-        stopped = mirror.frontend_of(folder).ask("cancel", run_id=folder.id)
-        mirror.refresh([folder])
-        return bool(stopped)
     observer = Observer(backend_of(folder))
     with folder.claim():
         state = refresh_status(folder)
@@ -118,14 +120,9 @@ def check_resumable(state: RunState, update_code: bool) -> None:
         raise Refused(f"Run {run_id} has completed. Submit its script again, or pass --update-code.")
 
 
-def resume(
-    folder: RunFolder,
-    update_code: bool = False,
-    keep_results: bool = False,
-    reservation: str | None = None,
-    failed: bool = False,
-) -> tuple[RunState, list[str]]:
+def resume(folder: RunFolder, wish: Resumption) -> tuple[RunState, list[str]]:
     """Book one more attempt. Returns the run's new state and what the user should know."""
+    update_code, keep_results, reservation = wish.update_code, wish.keep_results, wish.reservation
     with folder.claim():
         state, journal = refresh_status(folder), folder.journal("day")
         history = state.history
@@ -147,7 +144,7 @@ def resume(
                 notes = _freeze_again(folder, old_version, version)
                 fate = "kept" if keep_results else "set aside (--keep-results keeps them)"
                 notes.append(f"Today's code is frozen. Results saved so far are {fate}.")
-            failed = failed or history.failures_count_from == number > 1
+            failed = wish.failed or history.failures_count_from == number > 1
             journal.record(
                 Resumed(
                     attempt=number,

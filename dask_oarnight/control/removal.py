@@ -1,7 +1,7 @@
 """Removes a finished run, and keeps what the user's script wrote in it."""
 
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 from dask_oarnight.errors import Refused
@@ -9,8 +9,8 @@ from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.paths import StatePaths
 from dask_oarnight.runs.snapshot import Snapshot
 from dask_oarnight.runs.states import LIVE
-from dask_oarnight.sites import mirror
 from dask_oarnight.tracking.observer import backend_of
+from dask_oarnight.tracking.state import RunState
 
 
 def _files(top: Path) -> Iterator[Path]:
@@ -41,15 +41,27 @@ def size(folder: RunFolder, without: Collection[Path]) -> int:
     return sum(path.lstat().st_size for path in _files(folder.path) if path not in without)
 
 
-def remove(folder: RunFolder) -> str | None:
-    """Returns where the user's files went, if there were any."""
+def finished_before(runs: Iterable[RunState], moment: float) -> list[RunState]:
+    return [run for run in runs if run.status not in LIVE and run.history.last_activity <= moment]
+
+
+def remove(folder: RunFolder) -> list[str]:
+    """Remove a run of this site. Returns where the user's files went, if there were any."""
+    jobs = folder.history().jobs
+    places = remove_folder(folder)
+    for attempt in jobs:
+        backend_of(folder).forget(str(attempt.job_id))
+    return places
+
+
+def remove_folder(folder: RunFolder, first: Callable[[], None] = lambda: None) -> list[str]:
+    """``first`` is called once the run is sure to be over, and may still call the removal off."""
     kept = StatePaths(folder.state_directory).kept / folder.id
     doomed = StatePaths(folder.state_directory).hidden(folder.id, ".removed").path
     with folder.claim():
-        history = folder.history()
-        if history.status in LIVE:
+        if folder.history().status in LIVE:
             raise Refused(f"Run {folder.id} has just been resumed, and stays.")
-        there = mirror.frontend_of(folder).ask("remove", run_id=folder.id) if folder.is_mirror else None
+        first()
         theirs = users_files(folder)
         if theirs:
             kept.parent.mkdir(mode=0o700, exist_ok=True)
@@ -59,6 +71,4 @@ def remove(folder: RunFolder) -> str | None:
             path.rename(target)
         folder.path.rename(doomed)
     shutil.rmtree(doomed)
-    for attempt in [] if folder.is_mirror else history.jobs:
-        backend_of(folder).forget(str(attempt.job_id))
-    return " and ".join([str(kept)] * bool(theirs) + [f"{folder.record.site}:{there}"] * bool(there)) or None
+    return [str(kept)] if theirs else []

@@ -48,11 +48,6 @@ class RunFolder(RunPaths):
         self.id = self.record.id
 
     @property
-    def is_mirror(self) -> bool:
-        """Whether the run itself is at another site."""
-        return bool(self.record.remote)
-
-    @property
     def zone(self) -> tzinfo:
         return named_zone(self.record.timezone)
 
@@ -117,6 +112,12 @@ def scan(state_directory: Path, damaged: list[str] | None = None) -> Iterator[Ru
 
 def newest_first(state_directory: Path, damaged: list[str] | None = None) -> list[RunFolder]:
     return sorted(scan(state_directory, damaged), key=lambda run: run.record.created, reverse=True)
+
+
+def own_runs(state_directory: Path, damaged: list[str] | None = None) -> list[RunFolder]:
+    """Oldest first, without the mirrors of other sites' runs."""
+    runs = [run for run in scan(state_directory, damaged) if not run.record.remote]
+    return sorted(runs, key=lambda run: run.record.created)
 
 
 def find(state_directory: Path, wanted: str) -> RunFolder:

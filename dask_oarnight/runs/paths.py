@@ -26,6 +26,14 @@ class StatePaths:
     def run(self, run_id: str) -> "RunPaths":
         return RunPaths(self.runs / run_id)
 
+    def brought_files(self, run_id: str) -> Path:
+        """At a site: stands for the root of the user's machine."""
+        return self.work / run_id / "root"
+
+    def brought_list(self, run_id: str) -> Path:
+        """At a site: the size and date of each file that was brought."""
+        return self.work / run_id / "shipped.json"
+
     def hidden(self, run_id: str, purpose: str = "") -> "RunPaths":
         """A run's folder while it is being made or removed."""
         return RunPaths(self.runs / f".{run_id}{purpose}")
@@ -97,6 +105,14 @@ class RunPaths:
     def fetched(self) -> Path:
         """In a mirror: the files from the site that have no place in the project."""
         return self.path / "fetched"
+
+    @property
+    def mirrored_events(self) -> Path:
+        """In a mirror: a copy of every event at the site."""
+        return self.events / "mirror.jsonl"
+
+    def all_logs(self, pattern: str) -> list[Path]:
+        return sorted(self.attempts.glob(f"*/logs/{pattern}"))
 
     def code(self, version: int) -> Path:
         return self.code_versions / str(version)

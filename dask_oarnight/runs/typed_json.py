@@ -7,6 +7,8 @@ from enum import Enum
 from functools import cache, partial
 from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
+# An object as it is read from JSON, or about to be written.
+Json = dict[str, Any]
 Record = TypeVar("Record")
 _Converter = Callable[[Any], Any]
 

@@ -9,24 +9,25 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from dask_oarnight import backends, text
 from dask_oarnight.booking import preflight
 from dask_oarnight.booking.submission import LocalSubmission, Preview, open_finder, refuse_inside_a_run
+from dask_oarnight.booking.window_finder import Outlook
 from dask_oarnight.errors import BackendDown, BadInput, Elsewhere, OARNightError, Refused
 from dask_oarnight.options import config
 from dask_oarnight.options.request import Request
 from dask_oarnight.runs import creation, files
 from dask_oarnight.runs.creation import Campaign
 from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.paths import RunPaths, StatePaths
 from dask_oarnight.runs.program import Program
 from dask_oarnight.runs.snapshot import signature
 from dask_oarnight.sites import directory, mirror, shipment
+from dask_oarnight.sites.protocol import Booking, Order
 from dask_oarnight.sites.ssh import Frontend
 from dask_oarnight.tracking.state import RunState
-
-Outlook = dict[str, Any]
 
 
 def candidates(request: Request) -> list[str]:
@@ -74,7 +75,9 @@ def outlooks(
     def ask(site: str) -> Outlook | OARNightError:
         try:
             if frontend := directory.frontend(site):
-                return dict(frontend.ask("plan", request=requests[site].to_json(), asked=asked, at=at))
+                return cast(
+                    Outlook, frontend.ask("plan", request=requests[site].to_json(), asked=asked, at=at)
+                )
             finder, notes = open_finder(requests[site], required=True)
             return finder.outlook(asked, at, notes)
         except OARNightError as error:
@@ -90,7 +93,7 @@ def outlooks(
 
     def merit(outlook: Outlook) -> tuple[float, int]:
         # Sites that can all start at once answer a few seconds apart.
-        return max(datetime.fromisoformat(outlook["start"]).timestamp(), soon), -outlook["nodes"]
+        return max(datetime.fromisoformat(str(outlook["start"])).timestamp(), soon), -outlook["nodes"]
 
     return sorted(found, key=merit), [f"{site} was skipped: {error}" for site, error in errors.items()]
 
@@ -152,7 +155,7 @@ class RemoteSubmission:
         run_id = self.run_id if self.request.dry_run else None
         return LocalSubmission(self._resolved[site], self._program, self._is_running, self._campaign, run_id)
 
-    def _order(self, draft: Path) -> dict[str, Any]:
+    def _order(self, draft: RunPaths) -> None:
         """Pack the code and the declared data, and describe the rest."""
         program = self._program
         roots, code = shipment.code_of(program, self._state)
@@ -172,10 +175,10 @@ class RemoteSubmission:
             ]
             requests[site] = resolved.request.to_json() | paths
         shipped = [*code, *(found for path in data for found in shipment.files_under(path))]
-        with open(draft / "shipment.tar", "wb", opener=files.private_opener) as archive:
+        with open(draft.shipment, "wb", opener=files.private_opener) as archive:
             shipment.pack(shipped, archive)
         first = next(iter(self._resolved.values()))
-        order = {
+        order: Order = {
             "program": replace(program, code_path=roots).to_json(),
             "is_running": self._is_running,
             "campaign": asdict(self._campaign) if self._campaign else None,
@@ -184,33 +187,32 @@ class RemoteSubmission:
             "asked": self._asked,
             "dask": config.distributed_settings(),
         }
-        files.publish_json(draft / "order.json", {"order": order, "requests": requests})
+        files.publish_json(draft.order, {"order": order, "requests": requests})
         files.publish_json(
-            draft / "fetched.json", {"here": {path: signature(path) for path in shipped}, "there": {}}
+            draft.fetch_ledger, {"here": {path: signature(path) for path in shipped}, "there": {}}
         )
-        return order
 
     def preview(self) -> Preview:
         site = self._ranked()[0]
         if not (frontend := directory.frontend(site)):
             return self._here(site).preview()
         with tempfile.TemporaryDirectory() as draft:
-            self._order(Path(draft))
-            return Preview(**offer(frontend, Path(draft), self.run_id, may_queue=True)["preview"])
+            self._order(RunPaths(draft))
+            return Preview(**_send(frontend, RunPaths(draft), self.run_id, may_queue=True)["preview"])
 
     def book(self) -> RunState:
         ranked = self._ranked()
-        draft = self._state / "runs" / f".{self.run_id}"
+        draft = StatePaths(self._state).hidden(self.run_id)
         self._state.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft.mkdir(mode=0o700, parents=True)
+        draft.path.mkdir(mode=0o700, parents=True)
         try:
             self._order(draft)
             # A site that takes the run now beats one that would keep it waiting.
             return self._first_taker(ranked, draft, [False, True] if len(ranked) > 1 else [True])
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(draft.path, ignore_errors=True)
 
-    def _first_taker(self, ranked: Sequence[str], draft: Path, rounds: Sequence[bool]) -> RunState:
+    def _first_taker(self, ranked: Sequence[str], draft: RunPaths, rounds: Sequence[bool]) -> RunState:
         refusals: dict[str, Refused] = {}
         for may_queue in rounds:
             for site in ranked:
@@ -227,7 +229,7 @@ class RemoteSubmission:
             raise refusals[ranked[0]]
         raise nowhere([*(f"{site} refused: {error}" for site, error in refusals.items()), *self.notes])
 
-    def _book_at(self, site: str, draft: Path, may_queue: bool) -> RunState:
+    def _book_at(self, site: str, draft: RunPaths, may_queue: bool) -> RunState:
         if not (frontend := directory.frontend(site)):
             submission = self._here(site)
             state = submission.book(may_queue)
@@ -236,7 +238,7 @@ class RemoteSubmission:
         answer = offer(frontend, draft, self.run_id, may_queue)
         self._receipt = answer["receipt"]
         settle_mirror(draft, frontend, answer)
-        folder = RunFolder(draft.rename(draft.with_name(self.run_id)))
+        folder = RunFolder(draft.path.rename(StatePaths(self._state).run(self.run_id).path))
         return RunState(folder, folder.history())
 
     def receipt(self, state: RunState) -> str:
@@ -249,17 +251,21 @@ def _shipped_as(path: str) -> str:
     return local if os.path.exists(local) else path
 
 
-def offer(frontend: Frontend, mirror_path: Path, run_id: str, may_queue: bool) -> Any:
-    stored = files.read_json(mirror_path / "order.json")
+def _send(frontend: Frontend, paths: RunPaths, run_id: str, may_queue: bool) -> Any:
+    stored = files.read_json(paths.order)
     arguments = {"run_id": run_id, "order": stored["order"], "request": stored["requests"][frontend.site]}
-    return frontend.ask("book", send=mirror_path / "shipment.tar", may_queue=may_queue, **arguments)
+    return frontend.ask("book", send=paths.shipment, may_queue=may_queue, **arguments)
 
 
-def settle_mirror(path: Path, frontend: Frontend, answer: dict[str, Any]) -> None:
-    mirror.absorb(path, answer["picture"])
+def offer(frontend: Frontend, paths: RunPaths, run_id: str, may_queue: bool) -> Booking:
+    return cast(Booking, _send(frontend, paths, run_id, may_queue))
+
+
+def settle_mirror(paths: RunPaths, frontend: Frontend, answer: Booking) -> None:
+    mirror.absorb(paths, answer["picture"])
     remote = {"frontend": asdict(frontend), "directory": answer["directory"]}
-    files.publish_json(path / "request.json", files.read_json(path / "order.json")["requests"][frontend.site])
-    files.publish_json(path / "run.json", answer["record"] | {"remote": remote})
+    files.publish_json(paths.request_file, files.read_json(paths.order)["requests"][frontend.site])
+    files.publish_json(paths.record_file, answer["record"] | {"remote": remote})
     # The archive serves only to move a waiting run to another site.
-    if RunFolder(path).history().jobs:
-        (path / "shipment.tar").unlink(missing_ok=True)
+    if RunFolder(paths.path).history().jobs:
+        paths.shipment.unlink(missing_ok=True)

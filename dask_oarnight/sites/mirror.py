@@ -5,18 +5,22 @@ Everything that reads a run reads the mirror unchanged. Everything that acts on 
 
 import base64
 import json
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from pathlib import Path
-from typing import Any
 
 from dask_oarnight.backends.base import Job
-from dask_oarnight.runs import files
+from dask_oarnight.runs import files, typed_json
 from dask_oarnight.runs.events import Vanished
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.journal import read_lines
-from dask_oarnight.runs.states import Status
+from dask_oarnight.runs.paths import RunPaths
+from dask_oarnight.runs.program import Program
+from dask_oarnight.runs.states import LIVE, Status
+from dask_oarnight.sites.protocol import Picture
 from dask_oarnight.sites.ssh import Frontend
+from dask_oarnight.tracking.refresh import noting_failure
+from dask_oarnight.tracking.state import RunState
 
 _MOST_LOG_BYTES = 2**23
 
@@ -26,51 +30,58 @@ def frontend_of(folder: RunFolder) -> Frontend:
     return Frontend(**vars(folder.record.remote.frontend))
 
 
-def picture(folder: RunFolder, job: Job | None, logs: dict[str, int] | None, pattern: str) -> dict[str, Any]:
+def program_of(folder: RunFolder) -> Program:
+    return Program.from_json(files.read_json(folder.order)["order"]["program"])
+
+
+def picture(folder: RunFolder, job: Job | None, logs: dict[str, int] | None, pattern: str) -> Picture:
     """At the site: what the mirror needs. ``logs`` says how much of each log it already has."""
     history, news, room = folder.history(), {}, _MOST_LOG_BYTES
-    for path in sorted(folder.path.glob(f"attempts/*/logs/{pattern}")) if logs is not None else ():
+    for path in folder.all_logs(pattern) if logs is not None else ():
         name = str(path.relative_to(folder.path))
         with path.open("rb") as log:
             log.seek((logs or {}).get(name, 0))
-            news[name] = base64.b64encode(chunk := log.read(room)).decode()
+            chunk = log.read(room)
+        news[name] = base64.b64encode(chunk).decode()
         room -= len(chunk)
-    return {
-        "events": read_lines(str(folder.events)),
-        "progress": {
-            attempt.number: files.read_json(folder.progress_file(attempt.number)) for attempt in history.jobs
-        },
-        "job": asdict(job) if job else None,
-        "logs": news,
-        "more": room == 0,
-    }
-
-
-def absorb(path: Path, seen: dict[str, Any]) -> None:
-    (path / "events").mkdir(exist_ok=True)
-    files.publish(
-        path / "events" / "mirror.jsonl", "".join(json.dumps(event) + "\n" for event in seen["events"])
+    return Picture(
+        events=read_lines(str(folder.events)),
+        progress={str(job.number): files.read_json(folder.progress_file(job.number)) for job in history.jobs},
+        job=asdict(job) if job else None,
+        logs=news,
+        more=room == 0,
     )
+
+
+def absorb(paths: RunPaths, seen: Picture) -> None:
+    paths.events.mkdir(exist_ok=True)
+    files.publish(paths.mirrored_events, "".join(json.dumps(event) + "\n" for event in seen["events"]))
     for number, progress in seen["progress"].items():
-        (directory := path / "attempts" / str(int(number))).mkdir(parents=True, exist_ok=True)
-        files.publish_json(directory / "progress.json", progress)
+        paths.attempt(int(number)).mkdir(parents=True, exist_ok=True)
+        files.publish_json(paths.progress_file(int(number)), progress)
+
+
+def refresh_live(states: Iterable[RunState], problems: list[str]) -> None:
+    """Bring up to date those of these runs that are live at other sites."""
+    by_site: defaultdict[Frontend, list[RunState]] = defaultdict(list)
+    for state in states:
+        if state.folder.record.remote and state.status in LIVE:
+            by_site[frontend_of(state.folder)].append(state)
+    for live in by_site.values():
+        with noting_failure(problems):
+            for state, job in zip(live, refresh([state.folder for state in live]), strict=True):
+                state.history, state.job = state.folder.history(), job
 
 
 def refresh(folders: Sequence[RunFolder], logs: str | None = None) -> list[Job | None]:
     """Bring the mirrors of one site up to date, in one exchange; with a pattern, those logs too."""
     while True:
-        sizes = [
-            {
-                str(path.relative_to(f.path)): path.stat().st_size
-                for path in f.path.glob("attempts/*/logs/*.log")
-            }
-            for f in folders
-        ]
+        sizes = list(map(_log_sizes, folders))
         known = {folder.id: size if logs else None for folder, size in zip(folders, sizes, strict=True)}
-        pictures = frontend_of(folders[0]).ask("look", runs=known, pattern=logs or "")
+        pictures: dict[str, Picture] = frontend_of(folders[0]).ask("look", runs=known, pattern=logs or "")
         for folder, size in zip(folders, sizes, strict=True):
             if seen := pictures.get(folder.id):
-                absorb(folder.path, seen)
+                absorb(folder, seen)
                 _extend_logs(folder, seen["logs"], size)
             elif not (attempt := folder.history().current).outcome:
                 reason = f"Its folder is gone from {folder.record.site}."
@@ -78,15 +89,14 @@ def refresh(folders: Sequence[RunFolder], logs: str | None = None) -> list[Job |
                     Vanished(attempt=attempt.number, status=Status.FAILED, reason=reason)
                 )
         if not any(seen["more"] for seen in pictures.values()):
-            jobs = (pictures.get(folder.id, {}).get("job") for folder in folders)
-            return [Job(**job) if job else None for job in jobs]
+            jobs = {
+                run_id: typed_json.load(Job, seen["job"]) for run_id, seen in pictures.items() if seen["job"]
+            }
+            return [jobs.get(folder.id) for folder in folders]
 
 
-def resume(folder: RunFolder, code: Path | None = None, **options: Any) -> str:
-    """Returns the site's receipt."""
-    answer = frontend_of(folder).ask("resume", send=code, run_id=folder.id, **options)
-    absorb(folder.path, answer["picture"])
-    return str(answer["receipt"])
+def _log_sizes(folder: RunFolder) -> dict[str, int]:
+    return {str(path.relative_to(folder.path)): path.stat().st_size for path in folder.all_logs("*.log")}
 
 
 def _extend_logs(folder: RunFolder, news: dict[str, str], sizes: dict[str, int]) -> None:

@@ -15,46 +15,50 @@ from dask_oarnight import errors
 from dask_oarnight.booking import backlog
 from dask_oarnight.booking.receipt import receipt
 from dask_oarnight.booking.submission import LocalSubmission, open_finder
+from dask_oarnight.booking.window_finder import Outlook
 from dask_oarnight.control import actions, removal
 from dask_oarnight.errors import OARNightError, Refused
 from dask_oarnight.options import config
 from dask_oarnight.options.request import Request
-from dask_oarnight.runs import files
+from dask_oarnight.runs import files, typed_json
 from dask_oarnight.runs.creation import Campaign
 from dask_oarnight.runs.folder import RunFolder, find
 from dask_oarnight.runs.next_step import is_in_backlog
+from dask_oarnight.runs.paths import StatePaths
 from dask_oarnight.runs.program import Program
 from dask_oarnight.runs.snapshot import Snapshot, signature
+from dask_oarnight.runs.typed_json import Json
 from dask_oarnight.sites import mirror, shipment
-from dask_oarnight.sites.ssh import ANSWER_MARK, PROTOCOL
+from dask_oarnight.sites.local_run import LocalRun
+from dask_oarnight.sites.protocol import ANSWER_MARK, VERSION, Booking, Commands, Order, Picture
 from dask_oarnight.tracking.refresh import refresh_status, refresh_statuses
 from dask_oarnight.tracking.state import RunState
 
 
 class Site:
+    """Each public method is an operation that other releases call by name."""
+
     def __init__(self, state_directory: str | None) -> None:
         self._state = config.state_directory(state_directory)
+        self._paths = StatePaths(self._state)
         # Receipts then print commands without this path, as the user's own machine needs them.
         config.dask_config().set({f"jobqueue.{config.SECTION}.state-directory": str(self._state)})
         # Files to send after the answer.
         self.outgoing: list[str] | None = None
 
-    def _request(self, stored: dict[str, Any]) -> Request:
+    def _request(self, stored: Json) -> Request:
         return replace(Request.from_json(stored), state_directory=str(self._state), python=None)
 
-    def _workspace(self, run_id: str) -> Path:
-        """Stands for the root of the user's machine."""
-        return self._state / "work" / run_id
+    def _has(self, run_id: str) -> bool:
+        return self._paths.run(run_id).path.exists()
 
-    def plan(self, request: dict[str, Any], asked: int, at: str | None = None) -> dict[str, Any]:
+    def plan(self, request: Json, asked: int, at: str | None = None) -> Outlook:
         finder, notes = open_finder(self._request(request), required=True)
         return finder.outlook(asked, at, notes)
 
-    def book(
-        self, run_id: str, order: dict[str, Any], request: dict[str, Any], may_queue: bool
-    ) -> dict[str, Any]:
-        workspace = self._workspace(run_id)
-        if (self._state / "runs" / run_id).exists():
+    def book(self, run_id: str, order: Order, request: Json, may_queue: bool) -> Booking | Json:
+        workspace = self._paths.work / run_id
+        if self._has(run_id):
             raise Refused(f"Run {run_id} is already there. Do two of the sites share a home?")
         try:
             submission = self._submission(run_id, order, request)
@@ -63,26 +67,25 @@ class Site:
                 return {"preview": vars(submission.preview())}
             state = submission.book(may_queue)
         except BaseException:
-            if not (self._state / "runs" / run_id).exists():
+            if not self._has(run_id):
                 shutil.rmtree(workspace, ignore_errors=True)
             raise
         return self._booked(state, submission.notes)
 
-    def _unpack(self, run_id: str) -> set[str]:
-        workspace = self._workspace(run_id)
+    def _unpack(self, run_id: str) -> None:
+        workspace = self._paths.work / run_id
         self._state.mkdir(mode=0o700, parents=True, exist_ok=True)
         workspace.mkdir(mode=0o700, parents=True, exist_ok=True)
-        root = str(workspace / "root")
+        root = str(self._paths.brought_files(run_id))
         paths = shipment.unpack(sys.stdin.buffer, root)
-        earlier = files.read_json(workspace / "shipped.json")
+        earlier = files.read_json(self._paths.brought_list(run_id))
         files.publish_json(
-            workspace / "shipped.json", earlier | {path: signature(root + path) for path in paths}
+            self._paths.brought_list(run_id), earlier | {path: signature(root + path) for path in paths}
         )
-        return set(paths)
 
-    def _submission(self, run_id: str, order: dict[str, Any], stored: dict[str, Any]) -> LocalSubmission:
+    def _submission(self, run_id: str, order: Order, stored: Json) -> LocalSubmission:
         self._unpack(run_id)
-        root, sent = str(self._workspace(run_id) / "root"), Program.from_json(order["program"])
+        root, sent = str(self._paths.brought_files(run_id)), Program.from_json(order["program"])
         os.makedirs(root + sent.directory, exist_ok=True)
         os.chdir(root + sent.directory)
 
@@ -110,7 +113,7 @@ class Site:
         return submission
 
     @staticmethod
-    def _booked(state: RunState, notes: list[str]) -> dict[str, Any]:
+    def _booked(state: RunState, notes: list[str]) -> Booking:
         record = state.folder.record
         fetch = (
             f"It runs at {record.site}. 'oarnight fetch {record.id}' brings back the files that it writes."
@@ -122,9 +125,9 @@ class Site:
             "picture": mirror.picture(state.folder, None, None, ""),
         }
 
-    def look(self, runs: dict[str, dict[str, int] | None], pattern: str) -> dict[str, Any]:
+    def look(self, runs: dict[str, dict[str, int] | None], pattern: str) -> dict[str, Picture]:
         problems: list[str] = []
-        present = [find(self._state, run_id) for run_id in runs if (self._state / "runs" / run_id).is_dir()]
+        present = [find(self._state, run_id) for run_id in runs if self._has(run_id)]
         states = refresh_statuses(present, problems)
         if len(states) < len(present):
             raise errors.DamagedRun(" ".join(problems))
@@ -134,12 +137,13 @@ class Site:
     def cancel(self, run_id: str) -> bool:
         return actions.cancel(find(self._state, run_id))
 
-    def resume(self, run_id: str, **options: Any) -> dict[str, Any]:
+    def resume(self, run_id: str, **options: object) -> Booking:
         folder = find(self._state, run_id)
-        if options["update_code"]:
+        wish = typed_json.load(actions.Resumption, options)
+        if wish.update_code:
             actions.check_resumable(refresh_status(folder), update_code=True)
             self._unpack(run_id)
-        return self._booked(*actions.resume(folder, **options))
+        return self._booked(*actions.resume(folder, wish))
 
     def deploy(self, restrict_to: str | None) -> list[str]:
         problems: list[str] = []
@@ -155,42 +159,36 @@ class Site:
             history = refresh_status(folder).history
             if not even_if_booked and (history.jobs or not is_in_backlog(history, time.time())):
                 return False
-            folder.path.rename(doomed := folder.path.with_name(f".{run_id}.withdrawn"))
-        for directory in (doomed, self._workspace(run_id)):
+            doomed = folder.path.rename(self._paths.hidden(run_id, ".withdrawn").path)
+        for directory in (doomed, self._paths.work / run_id):
             shutil.rmtree(directory)
         return True
 
     def remove(self, run_id: str) -> str | None:
-        kept = removal.remove(find(self._state, run_id)) if (self._state / "runs" / run_id).is_dir() else None
-        return (
-            ", ".join(
-                str(place) for place in (kept, self._workspace(run_id)) if place and os.path.exists(place)
-            )
-            or None
-        )
+        kept = removal.remove(find(self._state, run_id)) if self._has(run_id) else []
+        places = [*kept, str(self._paths.work / run_id)]
+        return ", ".join(filter(os.path.exists, places)) or None
 
     def report(self, run_id: str) -> str:
-        from dask_oarnight.report.page import render
+        return LocalRun(find(self._state, run_id)).report([])
 
-        return render(refresh_status(find(self._state, run_id)))
-
-    def commands(self, run_id: str) -> dict[str, Any]:
-        from dask_oarnight.campaigns.ledger import Ledger
-
-        folder = find(self._state, run_id)
-        ledger = Ledger(folder, folder.history())
-        return {"json": ledger.to_json(), "story": list(ledger.story())}
+    def commands(self, run_id: str) -> Commands:
+        run = LocalRun(find(self._state, run_id))
+        state = RunState(run.folder, run.folder.history())
+        return Commands(json=run.command_counts(state), story=run.command_story(state))
 
     def free_port(self) -> int:
-        import socket
+        from dask_oarnight.sites import tunnel
 
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            return int(probe.getsockname()[1])
+        return tunnel.free_port()
 
     def fetch(self, run_id: str, known: dict[str, list[int]]) -> dict[str, list[Any]]:
         """By path here: where the file belongs on the user's machine, and its size and date."""
-        folder, workspace = find(self._state, run_id), self._workspace(run_id)
-        root, shipped = str(workspace / "root"), files.read_json(workspace / "shipped.json")
+        folder = find(self._state, run_id)
+        root, shipped = (
+            str(self._paths.brought_files(run_id)),
+            files.read_json(self._paths.brought_list(run_id)),
+        )
         places = {
             path: ["project", path.removeprefix(root)]
             for path in shipment.files_under(root)
@@ -228,7 +226,7 @@ def main() -> None:
     try:
         site = Site(question["state"])
         handler: Callable[..., Any] | None = getattr(site, question["op"], None)
-        if question["protocol"] != PROTOCOL or handler is None:
+        if question["protocol"] != VERSION or handler is None:
             raise Refused(
                 f"{question['site']} has another release of dask-oarnight. Run 'oarnight setup {question['site']}'."
             )

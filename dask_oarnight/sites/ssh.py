@@ -14,13 +14,11 @@ from typing import IO, Any
 from dask_oarnight import errors, text
 from dask_oarnight.backends.base import logger
 from dask_oarnight.errors import BackendDown, OARNightError, Refused
+from dask_oarnight.sites.protocol import ANSWER_MARK, VERSION
 
 # Relative to the home directory there.
 SETUP_DIRECTORY = ".local/share/oarnight"
 DEFAULT_PYTHON = f"{SETUP_DIRECTORY}/venv/bin/python"
-# Login scripts may print before us.
-ANSWER_MARK = b"oarnight-answer "
-PROTOCOL = 1
 # The home directory must not be on sys.path: it may hold a "random.py".
 _SERVE = "import sys; del sys.path[0]; from dask_oarnight.sites.server import main; main()"
 _UNREACHABLE = 255
@@ -28,6 +26,8 @@ _UNREACHABLE = 255
 
 @dataclass(frozen=True)
 class Frontend:
+    """The host of a site on which jobs are submitted."""
+
     site: str
     host: str
     python: str = DEFAULT_PYTHON
@@ -50,7 +50,7 @@ class Frontend:
         self, op: str, send: Path | None = None, receive: IO[bytes] | None = None, **arguments: Any
     ) -> Any:
         """One exchange: a line of JSON each way, which a file may follow. Nothing goes on a command line."""
-        question = {"protocol": PROTOCOL, "op": op, "site": self.site, "state": self.state_directory}
+        question = {"protocol": VERSION, "op": op, "site": self.site, "state": self.state_directory}
         logger.debug("$ ssh %s: %s", self.host, op)
         with (
             tempfile.TemporaryFile() as given,

@@ -5,8 +5,8 @@ Nothing final follows from a failed command, an answer that cannot be read, or a
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 from dask_oarnight import text
 from dask_oarnight.backends.base import Job
@@ -28,10 +28,9 @@ def refresh_status(folder: RunFolder, problems: list[str] | None = None) -> RunS
 
 
 def read_status(folder: RunFolder) -> RunState:
-    """As ``look``, but nothing is written. A run at another site is shown as it was last seen."""
+    """As ``refresh_status``, but nothing is written."""
     state = RunState(folder, folder.history(), may_write=False)
-    if not folder.is_mirror:
-        reconcile([state], [])
+    reconcile([state], [])
     return state
 
 
@@ -48,29 +47,25 @@ def refresh_statuses(folders: Iterable[RunFolder], problems: list[str]) -> list[
 
 
 def reconcile(states: Iterable[RunState], problems: list[str]) -> None:
-    """One query per site, and none if no run is live."""
-    by_site: defaultdict[tuple[str, str, bool], list[RunState]] = defaultdict(list)
+    """One query per site, and none if no run is live. A mirror is left as it is: its own site tracks the run."""
+    by_site: defaultdict[tuple[str, str], list[RunState]] = defaultdict(list)
     for state in states:
-        if state.status in LIVE:
-            record = state.folder.record
-            by_site[record.site, record.backend, state.folder.is_mirror].append(state)
+        record = state.folder.record
+        if state.status in LIVE and not record.remote:
+            by_site[record.site, record.backend].append(state)
     for live in by_site.values():
-        try:
-            if live[0].folder.is_mirror:
-                _refresh_mirrors(live)
-            else:
-                _reconcile(Observer(backend_of(live[0].folder)), live, problems)
-        except OARNightError as error:
-            problems.append(f"The batch system did not answer, so this is what the run folders know. {error}")
-        except OSError as error:
-            problems.append(f"A run's folder could not be brought up to date: {error}")
+        with noting_failure(problems):
+            _reconcile(Observer(backend_of(live[0].folder)), live, problems)
 
 
-def _refresh_mirrors(states: list[RunState]) -> None:
-    from dask_oarnight.sites import mirror
-
-    for state, job in zip(states, mirror.refresh([state.folder for state in states]), strict=True):
-        state.history, state.job = state.folder.history(), job
+@contextmanager
+def noting_failure(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except OARNightError as error:
+        problems.append(f"The batch system did not answer, so this is what the run folders know. {error}")
+    except OSError as error:
+        problems.append(f"A run's folder could not be brought up to date: {error}")
 
 
 def _reconcile(observer: Observer, states: list[RunState], problems: list[str]) -> None:

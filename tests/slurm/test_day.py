@@ -126,7 +126,8 @@ def test_doctor_asks_for_no_ssh_key(slurm):
 def test_verify_tells_of_answers_that_would_be_misread(slurm, testbed):
     slurm.stand_in("squeue", '/usr/bin/squeue "$@" | sed s/PENDING/DOZING/')
     only_one_case = (
-        "from dask_oarnight.cli import main, verify; del verify.CASES[1:]; main(['verify', '--json'])"
+        "from dask_oarnight.cli import main; from dask_oarnight.control import verify; "
+        "del verify.CASES[1:]; main(['verify', '--json'])"
     )
     (result,) = json.loads(slurm.run("python", "-c", only_one_case, code=1).stdout)
     assert "was waiting, and Slurm's answer reads as unknown" in result["detail"]

@@ -53,7 +53,7 @@ def test_a_waiting_run_is_booked_on_its_own_cluster_unless_the_user_moves_it(sim
     assert refresh_status(folder).status == "QUEUED"
     simulated.system = type(simulated.system)("two")
     assert (backlog.deploy(simulated.state, []), simulated.system.jobs) == ([], {})
-    actions.resume(folder)
+    actions.resume(folder, actions.Resumption())
     assert (refresh_status(folder).job.phase, "two" in folder.history().cluster) == ("waiting", True)
 
 
@@ -175,7 +175,7 @@ def test_keep_results_lasts_until_the_code_changes_again(simulated):
     simulated.system.rule = lambda words: "MaxSubmit: you cannot have more than 2"
     kept = []
     for options in ({"update_code": True, "keep_results": True}, {}, {"update_code": True}):
-        state, _ = actions.resume(folder, **options)
+        state, _ = actions.resume(folder, actions.Resumption(**options))
         assert state.status == "QUEUED"
         kept.append(state.history.current.resumed.keep_results)
     assert kept == [True, True, False]

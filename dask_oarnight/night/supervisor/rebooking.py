@@ -12,7 +12,7 @@ from dask_oarnight.booking import strays, triggers
 from dask_oarnight.errors import DamagedRun
 from dask_oarnight.night.supervisor.children import Child, Children, settled
 from dask_oarnight.runs import files
-from dask_oarnight.runs.folder import RunFolder, scan
+from dask_oarnight.runs.folder import RunFolder, own_runs
 from dask_oarnight.runs.next_step import is_in_backlog
 from dask_oarnight.runs.states import Status
 
@@ -89,8 +89,8 @@ class Rebooking:
         return strays.are_possible(history) or self._has_backlog()
 
     def _has_backlog(self) -> bool:
-        for other in scan(self._folder.state_directory):
+        for other in own_runs(self._folder.state_directory):
             with suppress(DamagedRun):
-                if is_in_backlog(other.history(), time.time()) and not other.is_mirror:
+                if is_in_backlog(other.history(), time.time()):
                     return True
         return False

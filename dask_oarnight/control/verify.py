@@ -1,25 +1,18 @@
 """``verify``: small real jobs, each checked against what it asked for."""
 
 import shutil
-import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import click
-
-from dask_oarnight import text
 from dask_oarnight.backends.base import Phase
 from dask_oarnight.booking.submission import LocalSubmission, open_finder
-from dask_oarnight.cli.common import command, json_option, print_json, request_options, warn
-from dask_oarnight.cli.render import wrap
 from dask_oarnight.control import actions, removal
 from dask_oarnight.errors import OARNightError, Refused
 from dask_oarnight.options import config
-from dask_oarnight.planning.durations import parse_duration
 from dask_oarnight.planning.policy import GRID5000
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
@@ -36,8 +29,10 @@ _MANY_TASKS = 20
 
 @dataclass(frozen=True)
 class Case:
+    """One small run."""
+
     title: str
-    options: dict[str, Any] = field(default_factory=dict)
+    options: Mapping[str, int | str] = field(default_factory=dict)
     tasks: int = 1
     interrupted: bool = False
     # Whether the batch system's answers about its job are checked too.
@@ -70,7 +65,7 @@ _BASE |= dict.fromkeys(("notify", "inputs", "stage_in", "stage_out"), ())
 
 
 def shortfalls(case: Case, run: RunState) -> Iterator[str]:
-    history, asked = run.history, _BASE | case.options
+    history, asked = run.history, {**_BASE, **case.options}
     for attempt in history.attempts:
         yield from (f"{node.host} was {node.trouble}: {node.reason}" for node in attempt.node_troubles)
     if run.status is not Status.COMPLETED:
@@ -107,9 +102,9 @@ def _has_gpus(resolved: config.Resolved) -> bool:
     return bool(finder.availability.cluster_cores)
 
 
-def _book(case: Case, state: Path, options: dict[str, Any]) -> RunFolder | None:
+def _book(case: Case, state: Path, options: Mapping[str, object]) -> RunFolder | None:
     resolved = config.resolve(
-        options | _BASE | case.options | {"name": f"verify {case.title}", "state_directory": state}
+        {**options, **_BASE, **case.options, "name": f"verify {case.title}", "state_directory": state}
     )
     if resolved.request.gpus and not _has_gpus(resolved):
         return None
@@ -120,7 +115,7 @@ def _book(case: Case, state: Path, options: dict[str, Any]) -> RunFolder | None:
     # A copy in a folder of its own, so that nothing else is frozen with it.
     script = StatePaths(state).probe
     script.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    files.publish(script, Path(__file__).parents[1].joinpath("control/probe.py").read_text())
+    files.publish(script, Path(__file__).with_name("probe.py").read_text())
     return (
         LocalSubmission(resolved, Program.of_script(script, [case.tasks, case.interrupted, case.watched]))
         .book()
@@ -162,7 +157,7 @@ def _cancel(folder: RunFolder) -> list[str]:
     return []
 
 
-def _check_waiting_job(state: Path, options: dict[str, Any]) -> list[str]:
+def _check_waiting_job(state: Path, options: Mapping[str, object]) -> list[str]:
     """A job for later is looked at while it waits, and once it has been cancelled."""
     folder = _book(Case("waiting job", {"reservation": "+50m"}), state, options)
     assert folder
@@ -184,7 +179,10 @@ def _check_running_job(folder: RunFolder) -> list[str]:
     return wrong
 
 
-def _outcomes(state: Path, options: dict[str, Any], patience: int) -> Iterator[tuple[Case, str, str]]:
+def outcomes(
+    state: Path, options: Mapping[str, object], patience: int, warn: Callable[[list[str]], None]
+) -> Iterator[tuple[Case, str, str]]:
+    """Each case as it ends: "passed", "failed" or "skipped", and why."""
     give_up = time.monotonic() + patience
     pending: dict[str, tuple[Case, RunFolder]] = {}
     misread: dict[str, list[str]] = {case.title: [] for case in CASES}
@@ -227,49 +225,6 @@ def _outcomes(state: Path, options: dict[str, Any], patience: int) -> Iterator[t
 
 
 def _discard(folder: RunFolder) -> None:
-    with suppress(OSError, OARNightError):
+    with suppress(OSError, OARNightError):  # The check has passed all the same.
         shutil.rmtree(folder.checkpoint)
         removal.remove(folder)
-
-
-@command()
-@request_options(
-    only=(
-        "backend",
-        "cluster",
-        "properties",
-        "queue",
-        "project",
-        "job_types",
-        "job_script_prologue",
-        "python",
-    )
-)
-@click.option(
-    "--timeout", default="20m", metavar="DURATION", show_default=True, help="Then cancel what is left."
-)
-@json_option
-def verify(state: Path, as_json: bool, timeout: str, **options: Any) -> None:
-    """Submit small real jobs, and check that each was given what it asked for.
-
-    It tries one core, many cores, many nodes, GPUs if there are any, and resuming. It also checks how
-    a job is listed while it waits and while it runs. A run that fails is kept, for 'oarnight status'.
-
-    \b
-    Example:
-      oarnight verify --cluster gros
-    """
-    patience, results = parse_duration(timeout, bare_unit=1), []
-    warn([f"Submitting up to {text.count(len(CASES), 'small run')}; this takes minutes."])
-    for case, result, detail in _outcomes(state, options, patience):
-        results.append({"check": case.title, "result": result, "detail": detail})
-        if not as_json:
-            click.echo(
-                wrap(
-                    f"{result:<8}{case.title}{': ' if detail else ''}{detail}",
-                    shutil.get_terminal_size().columns,
-                )
-            )
-    if as_json:
-        print_json(results)
-    sys.exit(any(result["result"] == "failed" for result in results))

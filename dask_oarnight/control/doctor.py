@@ -6,21 +6,17 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
-import click
 import psutil
 
 from dask_oarnight import backends, text
 from dask_oarnight.booking import launch_checks, triggers
 from dask_oarnight.booking.submission import open_finder
 from dask_oarnight.booking.window_finder import WindowFinder
-from dask_oarnight.cli.common import command, json_option, print_json, request_options
-from dask_oarnight.cli.render import wrap
 from dask_oarnight.errors import BackendDown, OARNightError
 from dask_oarnight.options import config
 from dask_oarnight.options.request import OPTIONS, Request, parse_option
@@ -45,6 +41,8 @@ _LEAST_ROOM = 200 * 2**20
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check."""
+
     check: str
     # "ok", "warning" or "problem".
     level: str
@@ -199,7 +197,7 @@ def _interpreter(finder: WindowFinder) -> Iterator[Finding]:
     yield _sharing("interpreter", python.parent, finder, "Build the environment in the shared home.")
 
 
-def _routes(finder: WindowFinder) -> Iterator[Finding]:
+def _triggers(finder: WindowFinder) -> Iterator[Finding]:
     backend = finder.backend
     run_launcher = StatePaths(finder.state_directory).run("id").launcher
     has_hook = triggers.hook_command(backend, run_launcher, create=False)
@@ -233,11 +231,11 @@ _CHECKS: list[tuple[str, Callable[[WindowFinder], Iterator[Finding]], str]] = [
     ("nodes", _nodes, "'oarnight plan' shows what is free."),
     ("state directory", _state_directory, "Set state_directory."),
     ("interpreter", _interpreter, "Mend the python option."),
-    ("rebooking", _routes, "Run 'oarnight deploy' from cron."),
+    ("rebooking", _triggers, "Run 'oarnight deploy' from cron."),
 ]
 
 
-def _examine(options: dict[str, Any]) -> Iterator[Finding]:
+def examine(options: Mapping[str, object]) -> Iterator[Finding]:
     given = {name: parse_option(name, value) for name, value in options.items() if value is not None}
     problems: list[str] = []
     try:
@@ -258,31 +256,8 @@ def _examine(options: dict[str, Any]) -> Iterator[Finding]:
         yield from (Finding("request", "ok", note) for note in notes)
     except OARNightError as error:
         yield Finding("request", "problem", str(error), "Mend that option.")
-    for check, examine, fix in _CHECKS:
+    for check, find, fix in _CHECKS:
         try:
-            yield from examine(finder)
+            yield from find(finder)
         except (OARNightError, OSError) as error:
             yield Finding(check, "problem", str(error), fix)
-
-
-@command()
-@request_options(only=("backend", "policy", "nodes", "cluster", "queue", "python"))
-@json_option
-def doctor(state: Path, as_json: bool, **options: Any) -> None:
-    """Check the set-up in seconds, with a fix for each finding. Books nothing.
-
-    \b
-    Example:
-      oarnight doctor --cluster gros --nodes 8
-    """
-    findings, width = [], shutil.get_terminal_size().columns
-    for finding in _examine(options | {"state_directory": state}):
-        findings.append(finding)
-        if not as_json:
-            first, *rest = wrap(f"{finding.check}: {finding.detail}", width, " " * 8).splitlines()
-            click.echo("\n".join([f"{finding.level:<8}{first[8:]}", *rest]))
-            if finding.fix:
-                click.echo(wrap(f"Fix: {finding.fix}", width, " " * 10))
-    if as_json:
-        print_json([asdict(finding) for finding in findings])
-    sys.exit(any(finding.level == "problem" for finding in findings))

@@ -1,0 +1,89 @@
+"""A run of this site. What is heavy is imported on use, to keep ``status`` quick."""
+
+from collections.abc import Callable, Iterator
+
+from dask_oarnight.booking import backlog
+from dask_oarnight.booking.receipt import receipt, what_starts_again
+from dask_oarnight.control import actions, removal
+from dask_oarnight.errors import OARNightError, Refused
+from dask_oarnight.runs.events import Started
+from dask_oarnight.runs.states import Status
+from dask_oarnight.sites.interface import RunControl
+from dask_oarnight.tracking.observer import Observer, backend_of
+from dask_oarnight.tracking.refresh import read_status, refresh_status
+from dask_oarnight.tracking.state import RunState
+
+
+class LocalRun(RunControl):
+    """Its folder is the run itself, and its batch system answers here."""
+
+    longest_pause = 60
+
+    def refresh(self) -> RunState:
+        return refresh_status(self.folder)
+
+    def glance(self) -> RunState:
+        return read_status(self.folder)
+
+    def status(self) -> Status:
+        return self.glance().status
+
+    def try_booking(self) -> RunState | None:
+        try:
+            return backlog.book_waiting(self.folder)
+        except OARNightError:
+            return None
+
+    def update_logs(self, pattern: str) -> None:
+        """The nodes write them in the folder itself."""
+
+    def is_within_reach(self) -> bool:
+        return not Observer(backend_of(self.folder)).is_foreign(self.folder.history())
+
+    def cancel(self) -> bool:
+        return actions.cancel(self.folder)
+
+    def check_commands_left(self) -> None:
+        from dask_oarnight.campaigns.ledger import check_something_is_left
+
+        check_something_is_left(self.refresh())
+
+    def resume(self, wish: actions.Resumption) -> tuple[RunState, str]:
+        state, notes = actions.resume(self.folder, wish)
+        return state, receipt(state, [*notes, what_starts_again(self.folder)])
+
+    def remove(self) -> list[str]:
+        return removal.remove(self.folder)
+
+    def report(self, problems: list[str]) -> str:
+        from dask_oarnight.report.page import render
+
+        return render(refresh_status(self.folder, problems))
+
+    def command_counts(self, state: RunState) -> object:
+        from dask_oarnight.campaigns.ledger import Ledger
+
+        return Ledger(self.folder, state.history).to_json()
+
+    def command_story(self, state: RunState) -> list[str]:
+        from dask_oarnight.campaigns.ledger import Ledger
+
+        return list(Ledger(self.folder, state.history).story())
+
+    def fetch(self) -> Iterator[str]:
+        record = self.folder.record
+        yield f"Run {record.id} ran on this site: its files are already in {record.directory}."
+
+    def live_cluster(self) -> Started:
+        state = self.glance()
+        started = state.history.current.started
+        if state.status is not Status.RUNNING or not started:
+            raise Refused(
+                f"Run {self.folder.id} is {state.status}: it has a cluster only while it is RUNNING."
+            )
+        return started
+
+    def serve_dashboard(self, port: int, print_only: bool, say: Callable[[str], None]) -> None:
+        from dask_oarnight.sites import tunnel
+
+        tunnel.to_node(self.folder, self.live_cluster(), port, print_only, say)

@@ -1,0 +1,115 @@
+"""A run at another site."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+from dask_oarnight import text
+from dask_oarnight.control import removal
+from dask_oarnight.control.actions import Resumption
+from dask_oarnight.errors import BackendDown, Refused
+from dask_oarnight.runs.events import Started
+from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.states import Status
+from dask_oarnight.sites import fetching, mirror, shipment
+from dask_oarnight.sites.interface import RunControl
+from dask_oarnight.sites.protocol import Booking, Commands
+from dask_oarnight.tracking.state import RunState
+
+_MOST_FILES_NAMED = 50
+
+
+class RemoteRun(RunControl):
+    """Its folder is a mirror, and each action is a question to its site."""
+
+    longest_pause = 20
+
+    def __init__(self, folder: RunFolder) -> None:
+        super().__init__(folder)
+        self._frontend = mirror.frontend_of(folder)
+
+    def refresh(self) -> RunState:
+        state = self.glance()
+        mirror.refresh_live([state], [])
+        return state
+
+    def glance(self) -> RunState:
+        return RunState(self.folder, self.folder.history())
+
+    def status(self) -> Status:
+        return self.refresh().status
+
+    def try_booking(self) -> None:
+        """The site's own jobs do."""
+
+    def update_logs(self, pattern: str) -> None:
+        mirror.refresh([self.folder], pattern)
+
+    def is_within_reach(self) -> bool:
+        return True
+
+    def cancel(self) -> bool:
+        stopped = self._frontend.ask("cancel", run_id=self.folder.id)
+        mirror.refresh([self.folder])
+        return bool(stopped)
+
+    def check_commands_left(self) -> None:
+        """Only the site has the commands' journals."""
+
+    def resume(self, wish: Resumption) -> tuple[RunState, str]:
+        with tempfile.NamedTemporaryFile() as archive:
+            if wish.update_code:
+                _, code = shipment.code_of(mirror.program_of(self.folder), self.folder.state_directory)
+                shipment.pack(code, archive)
+                archive.flush()
+            answer: Booking = self._frontend.ask(
+                "resume", send=Path(archive.name), run_id=self.folder.id, **asdict(wish)
+            )
+        mirror.absorb(self.folder, answer["picture"])
+        return self.glance(), answer["receipt"]
+
+    def remove(self) -> list[str]:
+        places = []
+
+        def remove_at_site() -> None:
+            if there := self._frontend.ask("remove", run_id=self.folder.id):
+                places.append(f"{self.folder.record.site}:{there}")
+
+        return removal.remove_folder(self.folder, remove_at_site) + places
+
+    def report(self, problems: list[str]) -> str:
+        return str(self._frontend.ask("report", run_id=self.folder.id))
+
+    def _commands(self) -> Commands:
+        try:
+            answer: Commands = self._frontend.ask("commands", run_id=self.folder.id)
+        except BackendDown:
+            return Commands(json=None, story=[])
+        return answer
+
+    def command_counts(self, state: RunState) -> object:
+        return self._commands()["json"]
+
+    def command_story(self, state: RunState) -> list[str]:
+        return self._commands()["story"]
+
+    def fetch(self) -> Iterator[str]:
+        self.update_logs("*.log")
+        number = 0
+        for number, line in enumerate(fetching.fetch(self.folder), 1):
+            if number <= _MOST_FILES_NAMED:
+                yield line
+        site = self.folder.record.site
+        yield f"Fetched {text.count(number, 'file')} from {site}." if number else "Nothing is new."
+
+    def live_cluster(self) -> Started:
+        record = self.folder.record
+        raise Refused(f"Run {record.id} is at {record.site}. Connect to it from that site's frontend.")
+
+    def serve_dashboard(self, port: int, print_only: bool, say: Callable[[str], None]) -> None:
+        from dask_oarnight.sites import tunnel
+
+        if (status := self.status()) is not Status.RUNNING:
+            raise Refused(f"Run {self.folder.id} is {status}: it has a dashboard only while it is RUNNING.")
+        tunnel.to_site(self._frontend, self.folder.id, port, print_only, say)
