@@ -99,9 +99,25 @@ walltimes = st.none() | st.integers(1, 70 * 4).map(lambda quarters: 900 * quarte
 minutes = st.lists(st.tuples(st.integers(0, 6000), st.integers(1, 1500)), max_size=3)
 
 
+def must_be_granted(when, walltime, now, ends):
+    """Windows that answer the request, as (start, legal until, free until). ``ends`` are the other jobs'."""
+    if when.kind == "moment":
+        # The default walltime is an hour, or the rest of a night or of a long weekend.
+        return [(when.start, when.start + (walltime or HOUR), when.start + (walltime or 120 * HOUR))]
+    if when.kind == "earliest":
+        # A plain weekend after every other job.
+        fridays = (datetime.fromtimestamp(now, PARIS) + timedelta(days) for days in range(14, 21))
+        start = int(next(day for day in fridays if day.weekday() == 4).replace(hour=19, minute=0).timestamp())
+        return [(start, start + (walltime or HOUR), start + (walltime or HOUR))]
+    first, last = max(when.start, now), when.end - 300
+    length = walltime or (last - first) // 2
+    starts = [first, *(end + 60 for end in ends if end + 60 > first)]
+    return [(start, start + length, start + length) for start in starts if start < start + length <= last]
+
+
 @settings(max_examples=500)
 @given(moments, reservations, walltimes, st.integers(1, 4), st.lists(minutes, min_size=4, max_size=4))
-def test_every_window_offered_is_legal_and_no_legal_moment_is_refused(
+def test_every_window_offered_is_legal_and_no_legal_free_one_is_refused(
     now, reservation, walltime, nodes, booked
 ):
     busy = [[(now + 60 * start, now + 60 * (start + length)) for start, length in host] for host in booked]
@@ -109,17 +125,23 @@ def test_every_window_offered_is_legal_and_no_legal_moment_is_refused(
         [Host(str(n), "a", [host]) for n, host in enumerate(busy)], 1, 60, 60, 0, {"a": 4}
     )
     when = parse_reservation(reservation, now, GRID5000.calendar)
+
+    def is_free(start, end):
+        return (
+            sum(all(end + 60 <= begin or start >= stop + 60 for begin, stop in host) for host in busy)
+            >= nodes
+        )
+
     try:
         slot, _ = Planner(
             Wish(when, walltime, [Demand(None, nodes, nodes)]), availability, GRID5000, now
         ).choose()
-    except NoRoom:
+    except (NoRoom, Refused):
+        ends = [end for host in busy for _, end in host]
+        for start, end, free_until in must_be_granted(when, walltime, now, ends):
+            assert not (is_free(start, free_until) and is_legal(start, end, now, nodes / 4))
         return
-    except Refused:
-        assert not (
-            when.kind == "moment" and walltime and is_legal(when.start, when.start + walltime, now, nodes / 4)
-        )
-        return
+    assert is_free(slot.start, slot.end)
     assert slot.start >= now
     assert slot.end - slot.start == (walltime or slot.end - slot.start)
     assert when.end is None or when.start <= slot.start < when.end

@@ -1,21 +1,26 @@
-"""Debian 12's OpenSSL 3.0 lacks the fault: run this with conda-forge's Python to see it guarded."""
+"""The guard against OpenSSL's shared error queue: on the real fault where it exists, and on a model anywhere."""
 
 import socket
 import ssl
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 from distributed import Security
 
-from dask_oarnight.runs.openssl import IsolatedSocket
+from dask_oarnight.runs.openssl import isolate_socket_errors
 
 
-def test_a_broken_pipe_on_one_socket_is_not_blamed_on_another():
+@pytest.fixture(autouse=True)
+def unguarded(monkeypatch):
+    monkeypatch.setattr(ssl.SSLContext, "sslsocket_class", ssl.SSLSocket)
+
+
+def error_of_an_idle_read_after_a_broken_pipe_elsewhere():
     security = Security.temporary()
     serving = security.get_listen_args("scheduler")["ssl_context"]
     calling = security.get_connection_args("client")["ssl_context"]
-    calling.sslsocket_class = IsolatedSocket
 
     with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
 
@@ -34,7 +39,50 @@ def test_a_broken_pipe_on_one_socket_is_not_blamed_on_another():
             broken.send(b"lost")
 
         healthy.setblocking(False)
-        with pytest.raises(ssl.SSLWantReadError):
+        with pytest.raises((ssl.SSLWantReadError, ConnectionError)) as raised:
             healthy.recv(5)
-        peer.send(b"hello")
-        assert healthy.recv(5) == b"hello"
+        if raised.type is ssl.SSLWantReadError:
+            peer.send(b"hello")
+            assert healthy.recv(5) == b"hello"
+        return raised.type
+
+
+def test_a_broken_pipe_on_one_socket_is_not_blamed_on_another():
+    if error_of_an_idle_read_after_a_broken_pipe_elsewhere() is ssl.SSLWantReadError:
+        pytest.skip(f"This Python, with {ssl.OPENSSL_VERSION}, lacks the fault.")
+    isolate_socket_errors()
+    assert error_of_an_idle_read_after_a_broken_pipe_elsewhere() is ssl.SSLWantReadError
+
+
+@pytest.mark.parametrize(("method", "argument"), [("recv", 5), ("send", b"hello"), ("do_handshake", False)])
+def test_a_socket_raises_only_its_own_errors_and_leaves_none_behind(monkeypatch, method, argument):
+    queue, calls = [], []
+
+    def refuse_cipher(*_):
+        queue.clear()
+        raise ssl.SSLError
+
+    def call(is_broken):
+        def operation(*_):
+            if is_broken:
+                queue.append(BrokenPipeError())
+            if queue:
+                raise queue[0]
+            calls.append(method)
+
+        near, far = socket.socketpair()
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        with far, context.wrap_socket(near, server_hostname="peer", do_handshake_on_connect=False) as wrapped:
+            wrapped._sslobj = SimpleNamespace(read=operation, write=operation, do_handshake=operation)
+            getattr(wrapped, method)(argument)
+
+    monkeypatch.setattr(ssl, "OPENSSL_VERSION_INFO", (3, 5, 0, 0, 0))
+    monkeypatch.setattr(ssl.SSLContext, "set_ciphers", refuse_cipher)
+    isolate_socket_errors()
+
+    queue.append(ConnectionResetError("another socket's"))
+    call(is_broken=False)
+    assert calls == [method]
+    with pytest.raises(BrokenPipeError):
+        call(is_broken=True)
+    assert not queue
