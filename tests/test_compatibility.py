@@ -56,6 +56,8 @@ def test_the_public_names():
         ),
     ):
         assert [name for name in names.split() if not hasattr(owner, name)] == []
+        reference = (ROOT / "docs/api.md").read_text()
+        assert [name for name in names.split() if f"`{name}" not in reference] == []
 
 
 def test_the_options_and_commands_are_kept_and_documented():

@@ -27,7 +27,7 @@ def detect(choice: str, required: bool = True) -> str:
         raise Refused(f"No batch system was found: oarsub, sbatch and qsub are not on PATH. {_WAY_OUT}")
     # A site that has changed batch systems often keeps the commands of the old one.
     for name in found if required and len(found) > 1 else ():
-        with suppress(OARNightError):
+        with suppress(OARNightError):  # Its commands are installed, but not its server.
             load(name, Path()).own_jobs()
             return name
     # If it is broken, its own words will say so as soon as it is used.

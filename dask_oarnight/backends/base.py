@@ -61,6 +61,8 @@ class OverLimit(Refused):
 
 @dataclass(frozen=True)
 class Window:
+    """When a job is to run, and on how many nodes."""
+
     start: int
     end: int
     # One number per cluster of the request, or a single one.
@@ -84,6 +86,8 @@ class Window:
 
 @dataclass(frozen=True)
 class Submission:
+    """All that a batch system needs for one job."""
+
     name: str
     command: Sequence[str]
     request: Request
@@ -131,6 +135,8 @@ class Job:
 
 @dataclass(frozen=True)
 class Node:
+    """One node of a running job, and what the job has of it."""
+
     name: str
     cores: int
     memory: int | None = None
@@ -138,6 +144,8 @@ class Node:
 
 @dataclass(frozen=True)
 class Allocation:
+    """What a running job was granted."""
+
     job_id: str
     nodes: Sequence[Node]
     # The node that runs the supervisor.
@@ -148,6 +156,8 @@ class Allocation:
 
 
 class Backend(ABC):
+    """A batch system."""
+
     name: str
     title: str
     # Whether the nodes are hosts of their own, rather than parts of this machine.

@@ -34,6 +34,8 @@ class Machine:
 
 
 class QueueingBackend(Backend):
+    """What Slurm and PBS share: jobs wait in a queue, and users make no reservations."""
+
     reserves = False
     hook_is_a_job = True
 

@@ -86,7 +86,7 @@ def wake(folder: RunFolder, hook_arguments: Sequence[str]) -> None:
         time.sleep(pause)
     # Several runs may have shared the job.
     for user in own_runs(folder.state_directory) if attempt and folder.record.share_night else [folder]:
-        with suppress(DamagedRun):
+        with suppress(DamagedRun):  # The others are still told.
             for own in (own for own in user.history().jobs if own.job_id == job_id):
                 tell(user, own.number)
                 if own.started and own.outcome and not (own.ended and own.ended.reported):
@@ -121,7 +121,7 @@ def _met_passing_failure(history: History) -> bool:
 
 
 def _is_listed_as_live(folder: RunFolder, job_id: str) -> bool:
-    with suppress(OARNightError):
+    with suppress(OARNightError):  # The caller asks again, with patience.
         return backend_of(folder).query([job_id])[job_id].phase in ("waiting", "running")
     return False
 

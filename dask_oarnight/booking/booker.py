@@ -142,7 +142,7 @@ class Booker:
         if when.kind != "moment":
             return self._place(history, when)
         if when.start > time.time():
-            with suppress(NoRoom):
+            with suppress(NoRoom):  # Then it takes the next window.
                 return self._place(history, when)
         return self._place(history, When("earliest", when.start), self._expiry(when))
 
@@ -228,10 +228,9 @@ class Booker:
             whole = WindowFinder(
                 replace(self.finder.request, walltime=None), self.finder.backend.name, self.finder.backend
             )
-            with suppress(Refused):
-                if (
-                    window := whole.find(when, not_before=not_before, most=most)
-                ).walltime >= request.walltime:
+            with suppress(Refused):  # Then it books only its own walltime.
+                window = whole.find(when, not_before=not_before, most=most)
+                if window.walltime >= request.walltime:
                     return window
         try:
             return self.finder.find(when, not_before=not_before, most=most)

@@ -26,7 +26,7 @@ def _sharers(folder: RunFolder) -> Iterator[tuple[RunFolder, History]]:
     for other in own_runs(folder.state_directory):
         same_site = (other.record.backend, other.record.site) == (folder.record.backend, folder.record.site)
         if other.record.share_night and same_site and other.id != folder.id:
-            with suppress(DamagedRun):
+            with suppress(DamagedRun):  # It could not take a job over.
                 history = other.history()
                 if len({history.cluster, own_cluster} - {None}) < 2:
                     yield other, history

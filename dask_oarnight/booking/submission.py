@@ -194,7 +194,7 @@ class LocalSubmission:
         """Leave nothing booked; or, if a job may exist, leave the folder through which it will be found."""
         if not isinstance(cause, Refused | BadInput) and folder.history().current.submitting:
             folder.journal("day").record(Cancelled(attempt=1))
-            with suppress(OARNightError):
+            with suppress(OARNightError):  # A job that stays finds the cancellation.
                 if job_id := refresh_status(folder).history.current.job_id:
                     self.finder.backend.cancel(job_id)
             if isinstance(cause, BackendDown):
@@ -203,6 +203,6 @@ class LocalSubmission:
                 )
             return
         shutil.rmtree(folder.path, ignore_errors=True)
-        with suppress(OSError):
+        with suppress(OSError):  # The link may not have been made.
             if link := self._log_link:
                 link.unlink()

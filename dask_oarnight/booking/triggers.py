@@ -46,7 +46,7 @@ def drop_hooks(backend: Backend, attempts: Sequence[Attempt]) -> None:
     """Withdraw hooks that have nothing left to do. One that stays finds that out, and ends."""
     for attempt in attempts:
         if attempt.submitting and attempt.submitting.hook:
-            with suppress(OARNightError):
+            with suppress(OARNightError):  # A hook that stays finds nothing to do.
                 backend.drop_hook(attempt.submitting.job_name)
 
 

@@ -34,6 +34,8 @@ _COMMANDS = {
 
 
 class _Commands(click.Group):
+    """Imports a subcommand only when it is called."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 

@@ -40,7 +40,7 @@ def command(**settings: Any) -> Callable[[Function], click.Command]:
 
 
 def _complete_run(context: click.Context, _: click.Parameter, start: str) -> list[str]:
-    with suppress(OARNightError, OSError):
+    with suppress(OARNightError, OSError):  # Completion must print nothing else.
         runs = folders.newest_first(context.params.get("state") or config.state_directory())
         words = dict.fromkeys(["last", *(run.id for run in runs), *(run.record.name for run in runs)])
         return [word for word in words if word.startswith(start)]

@@ -35,7 +35,7 @@ class Resumption:
 
 
 def _eventually(condition: Callable[[], object], timeout: float) -> bool:
-    give_up, pause = time.monotonic() + timeout, 0.2
+    give_up, pause = time.monotonic() + timeout, 0.5
     while not condition():
         if time.monotonic() > give_up:
             return False

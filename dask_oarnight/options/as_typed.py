@@ -75,7 +75,7 @@ def _search_path() -> list[str]:
     return [*paths, os.environ["DASK_CONFIG"]] if "DASK_CONFIG" in os.environ else paths
 
 
-def section_of(section: str) -> dict[str, Any]:
+def section_of(section: str) -> dict[str, object]:
     """The text of each value under ``jobqueue.SECTION``, in Dask's files and in the environment."""
     import yaml
     from dask import config

@@ -58,7 +58,7 @@ class Resolved:
     # The options that the user set, anywhere; and those of them that came from dask-jobqueue's section.
     given: frozenset[str]
     inherited: tuple[str, ...]
-    keywords: Mapping[str, Any] = field(default_factory=dict)
+    keywords: Mapping[str, object] = field(default_factory=dict)
     config_name: str | None = None
     # None: the request was resolved on another machine.
     stock_section: str | None = None
@@ -120,7 +120,7 @@ def default_state_directory() -> Path:
     return Path.home() / ".local/state/oarnight"
 
 
-def parse_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
+def _parse_keywords(keywords: Mapping[str, object]) -> dict[str, Any]:
     values = {}
     for name, value in keywords.items():
         if name in _RENAMED and value is not None:
@@ -134,15 +134,15 @@ def parse_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def differing_options(keywords: Mapping[str, Any], frozen: Request) -> list[str]:
+def differing_options(keywords: Mapping[str, object], frozen: Request) -> list[str]:
     """The options for which a script asks, at night, something else than what was booked."""
     differing = []
     for name, value in keywords.items():
         is_overridden = name == "project" and frozen.account
         # A date computed from the clock differs each time that the script runs.
         if name not in _NOT_COMPARED and not is_overridden and not isinstance(value, datetime):
-            with suppress(BadInput):
-                parsed = parse_keywords({name: value})
+            with suppress(BadInput):  # What was booked stands.
+                parsed = _parse_keywords({name: value})
                 differing += [key for key, item in parsed.items() if item != getattr(frozen, key)]
     return differing
 
@@ -153,7 +153,7 @@ def parse_setting(name: str, value: Any, section: str = SECTION) -> Any:
     return parse_option(name, value, f"jobqueue.{section}.{name.replace('_', '-')}")
 
 
-def site_sections() -> dict[str, dict[str, Any]]:
+def site_sections() -> dict[str, dict[str, object]]:
     sites = user_settings(SECTION).get("sites", {})
     if not isinstance(sites, Mapping) or not all(isinstance(s, Mapping | None) for s in sites.values()):
         raise BadInput(
@@ -177,9 +177,11 @@ def _site_options(site: str | None) -> dict[str, Any]:
     }
 
 
-def resolve(keywords: Mapping[str, Any], config_name: str | None = None, site: str | None = None) -> Resolved:
+def resolve(
+    keywords: Mapping[str, object], config_name: str | None = None, site: str | None = None
+) -> Resolved:
     """Keywords win over the site's section, then ``jobqueue.oarnight``, then dask-jobqueue's own section."""
-    explicit = parse_keywords(keywords)
+    explicit = _parse_keywords(keywords)
     own = {
         name: parse_setting(name, value)
         for name, value in user_settings(SECTION).items()
@@ -271,7 +273,7 @@ def _stock_settings(section: str) -> dict[str, Any]:
     return settings
 
 
-def user_settings(section: str) -> dict[str, Any]:
+def user_settings(section: str) -> dict[str, object]:
     """What the user set under ``jobqueue.SECTION``, by keyword name, as they typed it."""
     config = dask_config()
     current = config.get(f"jobqueue.{section}", None) or {}
@@ -289,7 +291,7 @@ def user_settings(section: str) -> dict[str, Any]:
     return settings
 
 
-def distributed_settings() -> dict[str, Any]:
+def distributed_settings() -> dict[str, object]:
     """Dask's settings that differ from its defaults, by dotted key, for the night's scheduler and workers."""
     config = dask_config()
     defaults = config.merge(*config.defaults)

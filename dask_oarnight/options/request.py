@@ -253,7 +253,7 @@ class Request:
         "Batch system: auto, oar, grid5000, slurm, pbs or local.",
         "auto",
     )
-    policy: str | dict[str, Any] = _option(
+    policy: str | dict[str, object] = _option(
         _policy, "Usage policy: auto, grid5000, none or a mapping.", "auto"
     )
     booking: str = _option(

@@ -22,6 +22,8 @@ _LONGEST_BREAK = 31
 
 
 class Period(NamedTuple):
+    """From one moment to another, in seconds since the epoch."""
+
     start: int
     end: int
 
@@ -52,6 +54,8 @@ def public_holidays(country: str, year: int) -> frozenset[date]:
 
 @dataclass(frozen=True)
 class Calendar:
+    """A site's days, nights, weekends and holidays."""
+
     timezone: str | None = None
     day_start: time = time(9)
     day_end: time = time(19)

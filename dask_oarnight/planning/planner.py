@@ -15,6 +15,8 @@ from dask_oarnight.planning.slots import Availability, Demand, Search, Slot
 
 @dataclass(frozen=True)
 class Wish:
+    """When, for how long and on which nodes the user would like to run."""
+
     when: When
     walltime: int | None
     demands: Sequence[Demand]

@@ -23,6 +23,8 @@ PRODUCTION_QUEUES = frozenset({"abaca", "production", *PRIORITY_QUEUES})
 
 @dataclass(frozen=True)
 class Policy:
+    """A site's rules on when and how much a user may book."""
+
     name: str
     calendar: Calendar = field(default_factory=Calendar)
     night_rule: bool = True

@@ -18,6 +18,8 @@ Range = tuple[int, int]
 
 @dataclass(frozen=True)
 class Host:
+    """A node, and when each of its parts is taken."""
+
     name: str
     cluster: str
     # The start and end of the bookings on each part that is booked as one: the node, a core, a GPU.
@@ -27,6 +29,8 @@ class Host:
 
 @dataclass(frozen=True)
 class OwnJob:
+    """One of the user's jobs, which counts against the policy's limits."""
+
     start: int
     end: int
     submitted: int
@@ -52,6 +56,8 @@ class Availability:
 
 @dataclass(frozen=True)
 class Demand:
+    """A range of nodes from one cluster, or from any."""
+
     cluster: str | None
     least: int
     most: int | None
@@ -59,6 +65,8 @@ class Demand:
 
 @dataclass(frozen=True)
 class Slot:
+    """A stretch of time, with the hosts that are free for each demand."""
+
     start: int
     end: int
     # Per demand, hosts that are free for it. The batch system may pick others.
@@ -127,6 +135,8 @@ class _FreeTime:
 
 
 class Search:
+    """Looks for slots in an availability."""
+
     def __init__(self, availability: Availability, demands: Sequence[Demand]) -> None:
         self._demands = demands
         self._pools = [

@@ -15,12 +15,16 @@ DEFAULT_LIFETIME = WEEK
 
 @dataclass(frozen=True)
 class BadNode:
+    """A host that bookings leave out for a while."""
+
     host: str
     reason: str
     expires: float
 
 
 class BadNodes:
+    """The user's list of them."""
+
     def __init__(self, state_directory: Path) -> None:
         self._directory = StatePaths(state_directory).bad_nodes
 

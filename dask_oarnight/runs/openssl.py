@@ -35,6 +35,8 @@ def _isolated(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class IsolatedSocket(ssl.SSLSocket):
+    """A TLS socket that is not misled by errors which others left in OpenSSL's queue."""
+
     read = _isolated(ssl.SSLSocket.read)
     send = _isolated(ssl.SSLSocket.send)
     do_handshake = _isolated(ssl.SSLSocket.do_handshake)

@@ -24,6 +24,8 @@ _DIRECTORY_AT_IMPORT = os.getcwd()
 
 @dataclass(frozen=True)
 class Program:
+    """The user's script, and how it is started."""
+
     script: str
     # Set for ``python -m``.
     module: str | None

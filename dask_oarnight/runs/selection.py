@@ -30,6 +30,8 @@ _PROJECT_COPY_BUDGET, _LOOSE_COPY_BUDGET = 5000, 300
 
 @dataclass
 class Selection:
+    """The files to freeze, and the folders that were left unsearched."""
+
     files: list[str] = field(default_factory=list)
     # Folders whose code is all in ``files``.
     directories: list[str] = field(default_factory=list)

@@ -35,7 +35,7 @@ def _git_commit(directory: str) -> str | None:
     root = project_root(directory)
     command = ["git", "-C", root or "", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     if root:
-        with suppress(OSError, subprocess.SubprocessError):
+        with suppress(OSError, subprocess.SubprocessError):  # No git, or no repository.
             return subprocess.run(
                 command, capture_output=True, text=True, check=True, timeout=5
             ).stdout.strip()
@@ -79,6 +79,8 @@ def _copy(source: str, target: str) -> None:
 
 
 class Snapshot:
+    """One frozen version of a run's code."""
+
     def __init__(self, directory: Path) -> None:
         manifest = files.read_json(directory / "manifest.json")
         if not manifest:
@@ -116,7 +118,7 @@ class Snapshot:
         """Files in the frozen tree that we did not put there."""
         pending = [self.tree] if self._files else []
         while pending:
-            with suppress(OSError), os.scandir(pending.pop()) as entries:
+            with suppress(OSError), os.scandir(pending.pop()) as entries:  # The script may remove a folder.
                 for entry in entries:
                     live = entry.path.removeprefix(self.tree)
                     if entry.is_symlink():

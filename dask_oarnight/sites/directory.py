@@ -12,7 +12,8 @@ def frontend(site: str) -> Frontend | None:
     if not section.get("ssh"):
         return None
     python = str(section.get("python") or DEFAULT_PYTHON).removeprefix("~/")
-    return Frontend(site, str(section["ssh"]), python, section.get("state_directory"))
+    state = section.get("state_directory")
+    return Frontend(site, str(section["ssh"]), python, str(state) if state else None)
 
 
 def required_frontend(site: str) -> Frontend:

@@ -1,17 +1,19 @@
 """Builds the environment at a site: this package, which is on no index, and the user's requirements."""
 
-import base64
-import hashlib
-import io
+import json
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
-import zipfile
 from importlib.metadata import distribution
 from importlib.util import find_spec
 from pathlib import Path
+from typing import IO
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
 
 from dask_oarnight import __version__
 from dask_oarnight.errors import BackendDown, BadInput, Refused
@@ -19,7 +21,8 @@ from dask_oarnight.runs.selection import select
 from dask_oarnight.sites.ssh import SETUP_DIRECTORY, Frontend
 
 _WHEEL = f"dask_oarnight-{__version__}-py3-none-any.whl"
-_OURS = re.compile(r"\s*(-e\s+)?(dask[-_]oarnight\b|\S*[/=]dask[-_]oarnight\b)", re.IGNORECASE)
+_OUR_PATH_OR_URL = re.compile(r"\s*(-e\s+)?(\S*[/=])?dask[-_]oarnight(?![\w-])", re.IGNORECASE)
+_REQUIREMENTS = "oarnight-requirements.txt"
 _BUILD_FILES = ("README*", "LICEN[CS]E*", "MANIFEST.in", "VERSION*", "*requirements*.txt", "constraints*.txt")
 
 # An existing environment is updated in place: booked runs will start with it.
@@ -39,34 +42,22 @@ cd /
 """
 
 
-def own_wheel() -> bytes:
-    """The running copy of this package, however it was installed."""
-    package, info = Path(__file__).parents[1], f"dask_oarnight-{__version__}.dist-info"
+def _build_own_wheel(target: Path) -> None:
+    """Of the running copy of this package, however it was installed."""
     installed = distribution("dask-oarnight")
-    contents = {
-        str(path.relative_to(package.parent)): path.read_bytes()
-        for path in sorted(package.rglob("*"))
-        if path.is_file() and "__pycache__" not in path.parts
-    }
-    contents |= {
-        f"{info}/{name}": (installed.read_text(name) or "").encode()
-        for name in ("METADATA", "entry_points.txt")
-    }
-    contents[f"{info}/WHEEL"] = (
-        b"Wheel-Version: 1.0\nGenerator: oarnight\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-    )
-    record = [
-        f"{name},sha256={base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip('=')},{len(content)}"
-        for name, content in contents.items()
-    ]
-    contents[f"{info}/RECORD"] = "\n".join([*record, f"{info}/RECORD,,\n"]).encode()
-    with zipfile.ZipFile(output := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as wheel:
-        for name, content in contents.items():
-            wheel.writestr(name, content)
-    return output.getvalue()
+    with tempfile.TemporaryDirectory() as tree:
+        package = Path(__file__).parents[1]
+        shutil.copytree(package, Path(tree, package.name), ignore=shutil.ignore_patterns("__pycache__"))
+        info = Path(tree, f"dask_oarnight-{__version__}.dist-info")
+        info.mkdir()
+        for name in ("METADATA", "entry_points.txt", "WHEEL"):
+            (info / name).write_text(installed.read_text(name) or "", "utf-8")
+        pack = [sys.executable, "-m", "wheel", "pack", "--dest-dir", str(target), tree]
+        if subprocess.run(pack, stdout=subprocess.DEVNULL).returncode:
+            raise Refused("This package could not be packed; see the message above. Install it again.")
 
 
-def _project_files(project: Path) -> dict[str, bytes]:
+def _copy_project(project: Path, target: Path) -> None:
     build_file = next(
         (project / name for name in ("pyproject.toml", "setup.py") if (project / name).exists()), None
     )
@@ -74,18 +65,25 @@ def _project_files(project: Path) -> dict[str, bytes]:
         raise BadInput(f"{project} has no pyproject.toml or setup.py. Give a requirements file instead.")
     paths = [*map(Path, select(str(build_file), [str(project)], leave_out="/nonexistent").files)]
     paths += [path for pattern in _BUILD_FILES for path in project.glob(pattern) if path.is_file()]
-    return {
-        f"project/{path.relative_to(project)}": path.read_bytes()
-        for path in paths
-        if path.is_relative_to(project)
-    }
+    for path in paths:
+        if path.is_relative_to(project):
+            copy = target / path.relative_to(project)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)
+
+
+def _is_this_package(line: str) -> bool:
+    try:
+        return canonicalize_name(Requirement(line.partition(" #")[0].strip()).name) == "dask-oarnight"
+    except InvalidRequirement:
+        return bool(_OUR_PATH_OR_URL.match(line))
 
 
 def _requirements(path: Path, seen: frozenset[Path] = frozenset()) -> list[str]:
     """The file's lines, with the files that it includes, and without this package."""
     try:
         raw = path.read_bytes()
-        lines = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").splitlines()
+        lines = raw.decode(json.detect_encoding(raw)).splitlines()
     except (OSError, UnicodeError) as error:
         raise BadInput(f"Cannot read the requirements in {path}: {error}") from None
     kept = []
@@ -93,35 +91,40 @@ def _requirements(path: Path, seen: frozenset[Path] = frozenset()) -> list[str]:
         if included := re.match(r"\s*(?:-r|--requirement)[ =]*([^\s#]+)", line):
             other = (path.parent / included[1]).resolve()
             kept += [] if other in seen else _requirements(other, seen | {other})
-        elif not _OURS.match(line):
+        elif not _is_this_package(line):
             kept.append(line)
     return kept
 
 
+def _pack(archive: IO[bytes], requirements: Path | None, project: Path | None) -> None:
+    with tempfile.TemporaryDirectory() as top, tarfile.open(fileobj=archive, mode="w") as tar:
+        copy = Path(top, "project")
+        copy.mkdir()
+        if project:
+            _copy_project(project.resolve(), copy)
+        if requirements:
+            (copy / _REQUIREMENTS).write_text("\n".join(_requirements(requirements)), "utf-8")
+        Path(top, "setup.sh").write_text(_SCRIPT)
+        _build_own_wheel(Path(top))
+        tar.add(top, ".")
+
+
 def set_up(frontend: Frontend, base_python: str, requirements: Path | None, project: Path | None) -> None:
     """pip's messages go to our stderr."""
-    contents = {_WHEEL: own_wheel(), "project/.keep": b""}
     # The site gets the extras that are in use here.
     extras = [extra for extra, module in (("dashboard", "bokeh"), ("notify", "apprise")) if find_spec(module)]
-    contents["setup.sh"] = _SCRIPT.encode()
     arguments = [f"[{','.join(extras)}]" if extras else ""]
     if project:
-        contents |= _project_files(project.resolve())
         arguments.append(".")
     if requirements:
-        contents["project/oarnight-requirements.txt"] = "\n".join(_requirements(requirements)).encode()
-        arguments += ["-r", "oarnight-requirements.txt"]
+        arguments += ["-r", _REQUIREMENTS]
     unpack = (
-        f'mkdir -p {SETUP_DIRECTORY} && d=$(mktemp -d {SETUP_DIRECTORY}/setup.XXXXXX) && tar -xf - -C "$d" && '
+        f'mkdir -p {SETUP_DIRECTORY} && d=$(mktemp -d {SETUP_DIRECTORY}/setup.XXXXXX) && tar -xmf - -C "$d" && '
         '{ sh "$d/setup.sh" "$@"; code=$?; rm -rf "$d"; exit $code; }'
     )
     command = ["sh", "-c", unpack, "sh", base_python.removeprefix("~/"), frontend.python, _WHEEL, *arguments]
     with tempfile.TemporaryFile() as archive:
-        with tarfile.open(fileobj=archive, mode="w") as tar:
-            for name, content in contents.items():
-                member = tarfile.TarInfo(name)
-                member.size, member.mtime = len(content), 10**9
-                tar.addfile(member, io.BytesIO(content))
+        _pack(archive, requirements, project)
         archive.seek(0)
         code = subprocess.run(frontend.ssh(command), stdin=archive, stdout=sys.stderr).returncode
     if code == 255:

@@ -45,9 +45,9 @@ for host in frontend node-1 node-2; do on $host python {here}/counter.py & done;
 on frontend sh -c 'ls >/dev/null; cat count; echo'
 on frontend cp {here}/script.py .
 on frontend oarnight submit --backend oar --reservation now --walltime 20m --nodes 2 --max-attempts 2 script.py >/dev/null
-on frontend oarnight logs -f last >/run/followed 2>/dev/null &
-until on frontend oarnight status --json last | tee /run/status | grep -q '"exit_code": [0-9]'; do sleep 1; done
-wait
+on frontend timeout 600 oarnight logs -f last >/run/followed 2>/run/verdict || true
+on frontend oarnight status --json last >/run/status
+grep -q COMPLETED /run/verdict || {{ on frontend oarnight logs --all last; cat /run/verdict /run/status; exit 1; }}
 cat /run/status; grep '^{{' /run/followed
 on frontend sh -c 'ls .local/state/oarnight/runs/*/checkpoint | wc -l; wc -l </run/spool/count'
 """

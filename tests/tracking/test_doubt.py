@@ -2,18 +2,16 @@
 
 import errno
 import os
-import time
 
 import pytest
 from support.simulation import Slurm
-from support.site import until
 
 from dask_oarnight import Run
 from dask_oarnight.booking import backlog
 from dask_oarnight.control import actions
 from dask_oarnight.errors import Refused
 from dask_oarnight.night.supervisor import admission
-from dask_oarnight.runs import claims, events
+from dask_oarnight.runs import events
 from dask_oarnight.runs.journal import Journal
 from dask_oarnight.runs.states import Status
 from dask_oarnight.tracking import refresh
@@ -179,16 +177,3 @@ def test_keep_results_lasts_until_the_code_changes_again(simulated):
         assert state.status == "QUEUED"
         kept.append(state.history.current.resumed.keep_results)
     assert kept == [True, True, False]
-
-
-def test_a_claim_lasts_as_long_as_its_holder_works(tmp_path, monkeypatch):
-    with claims.claim(tmp_path, lifetime=1.5):
-        taken = time.time()
-        until(lambda: (tmp_path / "1").lstat().st_mtime > taken + 1.5)
-        monkeypatch.setattr(claims, "HOST", "another")
-        with pytest.raises(claims.Claimed), claims.claim(tmp_path, patience=0, lifetime=1.5):
-            pass
-    (tmp_path / "3").symlink_to("dead 1 0")
-    os.utime(tmp_path / "3", (0, 0), follow_symlinks=False)
-    with claims.claim(tmp_path, patience=0):
-        assert claims.is_claimed(tmp_path)

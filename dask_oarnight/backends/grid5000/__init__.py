@@ -26,6 +26,8 @@ def _job(record: dict[str, Any]) -> Job:
 
 
 class Grid5000Backend(OarBackend):
+    """OAR through Grid'5000's REST API."""
+
     name = "grid5000"
     title = "Grid'5000"
 

@@ -94,6 +94,8 @@ def _is_admitted(resource: parsing.Record, request: Request) -> bool:
 
 
 class OarBackend(Backend):
+    """OAR through its commands."""
+
     name = "oar"
     title = "OAR"
 

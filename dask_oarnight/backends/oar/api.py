@@ -17,6 +17,8 @@ _PAGE = 500
 
 
 class HttpError(BackendDown):
+    """The API answered with an error status."""
+
     def __init__(self, status: int, body: str) -> None:
         self.status = status
         # When OAR itself failed, its JSON follows the API's own sentence.
@@ -63,6 +65,8 @@ def _settings(on_platform: bool) -> dict[str, Any]:
 
 
 class Api:
+    """One user's connection."""
+
     def __init__(self, on_platform: bool) -> None:
         self._settings = _settings(on_platform)
         self.user = str(self._settings.get("username") or user_name())

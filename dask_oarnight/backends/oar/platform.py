@@ -23,6 +23,8 @@ def named_clusters(request: Request) -> list[str]:
 
 
 class Hardware:
+    """A site's clusters and nodes, as the API describes them."""
+
     def __init__(self, api: Api, site: str) -> None:
         self._api, self._site = api, site
         self._nodes: dict[str, list[Description]] = {}
@@ -121,7 +123,7 @@ class Hardware:
             )
 
     def _access_level(self, request: Request) -> str | None:
-        with suppress(BackendDown, Refused, KeyError):
+        with suppress(BackendDown, Refused, KeyError):  # Then the site decides.
             group = request.project or self._api.get(f"/users/users/{self._api.user}")["default_gga"]
             if group.replace("-", "").replace("_", "").isalnum():
                 level = self._api.get(f"/users/groups/{group}")["access_level"]

@@ -56,6 +56,8 @@ def _node_file() -> list[str]:
 
 
 class PbsBackend(QueueingBackend):
+    """OpenPBS, PBS Pro or Torque through their commands."""
+
     name = "pbs"
     title = "PBS"
     # qsig signals every process of the job. Those that have no handler ignore this one.
@@ -240,7 +242,7 @@ class PbsBackend(QueueingBackend):
 
     def was_deleted(self, job_id: str) -> bool:
         # SIGTERM also comes with pre-emption, a node's shutdown and the end of a reservation.
-        with suppress(OARNightError):
+        with suppress(OARNightError):  # In doubt, the run continues.
             return parsing.was_deleted(self._records([job_id]).get(job_id, {}), user_name())
         return False
 

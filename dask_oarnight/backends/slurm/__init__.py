@@ -47,6 +47,8 @@ def _ask(*command: str, patience: float = 1) -> str:
 
 
 class SlurmBackend(QueueingBackend):
+    """Slurm through its commands."""
+
     name = "slurm"
     title = "Slurm"
     warning_earliness = commands.WARNING_EARLINESS
@@ -184,7 +186,7 @@ class SlurmBackend(QueueingBackend):
 
     def was_deleted(self, job_id: str) -> bool:
         selection = ["--states=all", f"--jobs={job_id}", f"--Format={parsing.STOP_FORMAT}"]
-        with suppress(BackendDown):
+        with suppress(BackendDown):  # In doubt, the run continues.
             return parsing.was_cancelled(_ask("squeue", "--noheader", *selection, patience=1 / 12))
         return False
 

@@ -54,6 +54,8 @@ _NODE_UNREACHABLE = re.compile(
 
 @dataclass(frozen=True)
 class Partition:
+    """One partition, as sinfo lists it."""
+
     name: str
     is_default: bool
     # The longest walltime, if there is one.

@@ -1,0 +1,183 @@
+"""One run through random orders of events, with two observers and a batch system that fails or lies."""
+
+import shutil
+from contextlib import suppress
+
+import pytest
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+from support.simulation import FAULTS
+
+from dask_oarnight.backends.base import Job
+from dask_oarnight.booking import backlog
+from dask_oarnight.booking.booker import Booker
+from dask_oarnight.control import actions
+from dask_oarnight.errors import BackendDown, OARNightError, Refused
+from dask_oarnight.runs.states import LIVE
+from dask_oarnight.tracking.observer import Observer
+from dask_oarnight.tracking.refresh import refresh_status
+
+MAX_ATTEMPTS = 2
+# What befalls the Nth batch command of a step: a fault, with or without its effect, or a second observer's look.
+MISHAPS = [(fault, has_effect) for fault in FAULTS for has_effect in (False, True)] + ["rival"]
+mishaps = st.sampled_from([None] * 12 + [(position, mishap) for position in range(4) for mishap in MISHAPS])
+
+
+class OneRun(RuleBasedStateMachine):
+    def __init__(self, simulation, folder):
+        super().__init__()
+        self.simulation, self.folder = simulation, folder
+        self.system = simulation.system = type(simulation.system)()
+        for place in (folder.events, folder.claims, folder.attempts):
+            shutil.rmtree(place)
+            place.mkdir()
+        self.admitted, self.resumes = [], 0
+        self.is_cancelled = self.has_hidden_a_job = False
+
+    def arrange(self, plan):
+        first = len(self.simulation.calls) + 1
+
+        def decide(words):
+            if not plan or len(self.simulation.calls) != first + plan[0]:
+                return None
+            if plan[1] == "rival":
+                refresh_status(self.folder)
+                return None
+            # An empty list of jobs cannot be told from the truth.
+            self.has_hidden_a_job |= plan[1][0] == "nothing" and bool(
+                self.folder.history().current.unanswered
+            )
+            return plan[1]
+
+        self.simulation.fault = decide
+
+    def jobs(self, state):
+        return [job for job in self.system.live() if job.state == state]
+
+    @initialize(plan=mishaps)
+    def book(self, plan):
+        self.arrange(plan)
+        with suppress(BackendDown), self.folder.claim():
+            Booker(self.folder, self.folder.journal("day")).book_now()
+
+    @rule(position=st.sampled_from([0, -1]))
+    def start(self, position):
+        if waiting := self.jobs("waiting"):
+            job = waiting[position]
+            if self.simulation.start(self.folder, job):
+                assert not self.is_cancelled
+                self.admitted.append(job)
+
+    @rule(ending=st.sampled_from([None, "INTERRUPTED", "COMPLETED", "FAILED"]), plan=mishaps)
+    def end(self, ending, plan):
+        self.arrange(plan)
+        for job in self.jobs("running"):
+            self.simulation.end(self.folder, job, ending)
+
+    @rule()
+    def kill_unnoticed(self):
+        for job in self.jobs("running"):
+            job.state = "killed"
+
+    @rule(plan=mishaps)
+    def look(self, plan):
+        self.arrange(plan)
+        refresh_status(self.folder)
+
+    @rule()
+    def look_from_another_cluster(self):
+        self.arrange(None)
+        elsewhere = self.simulation.system = type(self.system)("two")
+        refresh_status(self.folder)
+        self.simulation.system = self.system
+        assert not elsewhere.jobs
+
+    @rule(plan=mishaps)
+    def deploy(self, plan):
+        self.arrange(plan)
+        self.simulation.pass_time(70)
+        backlog.deploy(self.simulation.state, [])
+
+    @rule(plan=mishaps)
+    def cancel(self, plan):
+        self.arrange(plan)
+        with suppress(BackendDown):
+            actions.cancel(self.folder)
+            assert self.has_hidden_a_job or not self.system.live()
+        self.is_cancelled = bool(self.folder.history().current.cancelled)
+
+    @rule(plan=mishaps)
+    def resume(self, plan):
+        self.arrange(plan)
+        with suppress(Refused):
+            with suppress(BackendDown):
+                actions.resume(self.folder, actions.Resumption())
+            self.resumes, self.is_cancelled = self.resumes + 1, False
+
+    @invariant()
+    def never_two_jobs(self):
+        assert len(self.jobs("running")) <= 1
+        assert self.has_hidden_a_job or len(self.system.live()) <= 1
+
+    @invariant()
+    def no_more_attempts_than_allowed(self):
+        assert len(self.admitted) <= MAX_ATTEMPTS + self.resumes
+        assert len({job.name for job in self.admitted}) == len(self.admitted)
+
+    @invariant()
+    def nothing_final_from_doubt(self):
+        for attempt in self.folder.history().jobs:
+            if self.system.jobs[attempt.job_id].is_live and not attempt.cancelled:
+                assert attempt.status in LIVE
+
+    def teardown(self):
+        """With the batch system well again, the run ends and leaves no job."""
+        for _ in range(2 * MAX_ATTEMPTS + 2):
+            self.start(0)
+            self.end("COMPLETED", None)
+            self.deploy(None)
+            if not self.system.live() and self.folder.history().status not in LIVE:
+                return
+        pytest.fail(f"The run is {self.folder.history().status}, with jobs {self.system.live()}.")
+
+
+@pytest.fixture
+def drive(simulated, monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+    # No supervisor runs here, so none stops cleanly.
+    monkeypatch.setattr(actions, "_CLEAN_STOP", 0)
+    folder = simulated.book(max_attempts=MAX_ATTEMPTS)
+
+    def drive(**options):
+        chosen = settings(max_examples=500, stateful_step_count=8, **options)
+        run_state_machine_as_test(lambda: OneRun(simulated, folder), settings=chosen)
+
+    return drive
+
+
+def test_500_histories(drive):
+    drive()
+
+
+def trust_any_cluster(monkeypatch):
+    monkeypatch.setattr(Observer, "_weigh", lambda self, history, answer: answer)
+
+
+def take_a_failure_for_an_ending(monkeypatch):
+    ask = Observer.jobs
+
+    def jobs(self, histories):
+        try:
+            return ask(self, histories)
+        except OARNightError:
+            return [Job.forgotten(history.current.job_id, "It") for history in histories]
+
+    monkeypatch.setattr(Observer, "jobs", jobs)
+
+
+@pytest.mark.parametrize("put_back", [trust_any_cluster, take_a_failure_for_an_ending])
+def test_the_histories_find_a_fault(drive, monkeypatch, put_back):
+    put_back(monkeypatch)
+    with pytest.raises(AssertionError):
+        drive(phases=[Phase.generate], report_multiple_bugs=False)

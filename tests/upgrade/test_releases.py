@@ -1,0 +1,107 @@
+"""Today's code with the first release's, on real OAR and sshd. It needs the project's git history."""
+
+import shutil
+import subprocess
+import sysconfig
+import uuid
+import venv
+from pathlib import Path
+
+import pytest
+from oar.test_sites import laptop  # noqa: F401
+from support.site import ROOT, until
+
+FIRST_RELEASE = "bf930f0"
+SCRIPT = """
+    from distributed import Client
+    from dask_oarnight import checkpointed, current_run
+
+    def square(number):
+        import os
+        os.system(f"echo {number} >>computed")
+        return number * number
+
+    run, client = current_run(), Client()
+    squares = client.gather(client.map(checkpointed(square), range(5 if run.attempt == 1 else 10)))
+    if run.attempt == 1:
+        run.interrupt("half is done")
+    else:
+        print(sum(squares))
+"""
+
+
+class Installation:
+    """An environment in the shared home, with this one's dependencies."""
+
+    def __init__(self, testbed, release):
+        name = f"home/python-{uuid.uuid4().hex[:6]}"
+        self.bin = Path("/", name, "bin")
+        outside = testbed.directory / name
+        venv.create(outside, symlinks=True)
+        (self._packages,) = outside.glob("lib/*/site-packages")
+        (self._packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+        (outside / "bin/oarnight").write_text(
+            f"#!{self.bin}/python\nfrom dask_oarnight.cli import main\nmain()"
+        )
+        (outside / "bin/oarnight").chmod(0o755)
+        self.install(release)
+
+    def install(self, release):
+        shutil.rmtree(self._packages / "dask_oarnight", ignore_errors=True)
+        if release == "today":
+            shutil.copytree(ROOT / "dask_oarnight", self._packages / "dask_oarnight")
+        else:
+            archive = subprocess.check_output(["git", "archive", release, "dask_oarnight"], cwd=ROOT)
+            subprocess.run(["tar", "-x"], input=archive, cwd=self._packages, check=True)
+
+    def give_to(self, site):
+        site.environment["PATH"] = f"{self.bin}:{site.environment['PATH']}"
+        assert str(self.bin.parent) in site.run("python", "-c", "import dask_oarnight as o; print(o)").stdout
+
+
+def test_a_night_booked_by_the_first_release_starts_and_reuses_its_results(oar, testbed):
+    installation = Installation(testbed, FIRST_RELEASE)
+    installation.give_to(oar)
+    run = oar.submit(
+        SCRIPT,
+        "--max-attempts",
+        "1",
+        "--job-script-prologue",
+        "while [ -e hold ]; do sleep 1; done",
+    )
+    oar.finish(run, "INTERRUPTED")
+    oar.write("hold")
+    oar.oarnight("resume", run)
+    installation.install("today")
+    (oar.directory / "hold").unlink()
+    attempts = oar.finish(run)["attempts"]
+    assert oar.log(run, attempt=2) == "285\n"
+    assert sorted(oar.lines("computed")) == list("0123456789")
+    assert attempts[1]["tasks"]["reused"] == 5
+
+
+@pytest.mark.parametrize(("here", "there"), [(FIRST_RELEASE, "today"), ("today", FIRST_RELEASE)])
+def test_a_laptop_drives_a_site_of_another_release(laptop, testbed, here, there):  # noqa: F811
+    Installation(testbed, here).give_to(laptop)
+    python = Installation(testbed, there).bin / "python"
+    laptop.configure(
+        f"jobqueue: {{oarnight: {{sites: {{nancy: {{ssh: nancy, cores: 1, python: {python}}}}}}}}}"
+    )
+    flags = ["--site", "nancy", "--walltime", "10m", "--max-attempts", "1", "--reservation"]
+    assert laptop.json("plan", *flags, "now")["site"] == "nancy"
+    later = laptop.submit("", *flags, "+50m", name="later.py")
+    assert "#OAR" in laptop.json("submit", "--dry-run", *flags, "now", "later.py")["job_script"]
+    assert laptop.status(later)["status"] == "BOOKED"
+    assert laptop.json("cancel", later)[0]["status"] == "CANCELLED"
+
+    run = laptop.submit(SCRIPT, *flags, "now")
+    until(lambda: not testbed.live_jobs())
+    assert laptop.status(run)["status"] == "INTERRUPTED"
+    laptop.oarnight("resume", run)
+    assert laptop.json("wait", run)["status"] == "COMPLETED"
+    assert laptop.oarnight("logs", "--attempt", "2", run).stdout == "285\n"
+    laptop.oarnight("fetch", run)
+    assert sorted(laptop.lines("computed")) == list("0123456789")
+    laptop.oarnight("report", run, "-o", "report.html")
+    assert "COMPLETED" in (laptop.directory / "report.html").read_text()
+    assert "Removed 2 runs" in laptop.oarnight("clean", "--yes", run, later).stdout
