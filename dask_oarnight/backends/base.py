@@ -155,19 +155,40 @@ class Allocation:
     details: Mapping[str, list[str]] = field(default_factory=dict)
 
 
-class Backend(ABC):
-    """A batch system."""
+class InsideJob(ABC):
+    """What a running job asks of its batch system."""
 
     name: str
     title: str
     # Whether the nodes are hosts of their own, rather than parts of this machine.
     real_nodes = True
-    # Whether it takes advance reservations from users.
-    reserves = True
     # How many seconds too early the warning of the job's end may come.
     warning_earliness = 5
     # What ``ask_to_stop`` sends.
     cancel_signal = CANCEL_SIGNAL
+
+    @abstractmethod
+    def allocation(self) -> Allocation:
+        """What the job was granted."""
+
+    @abstractmethod
+    def on_node(self, node: str, command: Sequence[str], request: Request) -> list[str]:
+        """The command line that runs ``command`` on another of its nodes."""
+
+    def is_node_fault(self, status: int, output: str) -> bool:
+        """Whether a command from ``on_node`` failed because of that node, and not because of us."""
+        return False
+
+    def was_deleted(self, job_id: str) -> bool:
+        """After a SIGTERM before the job's end: whether someone asked for that. Never raises."""
+        return False
+
+
+class Backend(InsideJob):
+    """A batch system, with what booking and tracking ask of it."""
+
+    # Whether it takes advance reservations from users.
+    reserves = True
     # Whether the hook is a second job, which follows the first, rather than a service of the submitting host.
     hook_is_a_job = False
     # Whether sites let a job submit another, as a rule.
@@ -206,25 +227,17 @@ class Backend(ABC):
         """As many jobs as we may see, anyone's: a test of our reading of this site's answers."""
         return self.own_jobs()
 
-    def is_node_fault(self, status: int, output: str) -> bool:
-        """Whether a command from ``on_node`` failed because of that node, and not because of us."""
-        return False
-
-    def forget(self, job_id: str) -> None:  # noqa: B027
+    def forget(self, job_id: str) -> None:
         """Drop whatever the back end itself keeps about a job that has ended."""
 
-    def attach_hook(self, submission: Submission, job_id: str) -> None:  # noqa: B027
+    def attach_hook(self, submission: Submission, job_id: str) -> None:
         """Where the hook is a job: queue it behind the one just submitted."""
 
-    def drop_hook(self, job_name: str) -> None:  # noqa: B027
+    def drop_hook(self, job_name: str) -> None:
         """Where the hook is a job: withdraw it, unless it has started."""
 
     def in_job(self) -> bool:
         """Where the hook is a job: whether this process is part of one."""
-        return False
-
-    def was_deleted(self, job_id: str) -> bool:
-        """Inside a job that got SIGTERM before its end: whether someone asked for that. Never raises."""
         return False
 
     @abstractmethod
@@ -269,14 +282,6 @@ class Backend(ABC):
 
     @abstractmethod
     def version(self) -> str: ...
-
-    @abstractmethod
-    def allocation(self) -> Allocation:
-        """Inside a job: what it was granted."""
-
-    @abstractmethod
-    def on_node(self, node: str, command: Sequence[str], request: Request) -> list[str]:
-        """Inside a job: the command line that runs ``command`` on another of its nodes."""
 
 
 def hook_name(job_name: str) -> str:
