@@ -1,0 +1,81 @@
+"""A run at another site, with the site's end in this process and its batch system simulated."""
+
+import io
+import json
+import shutil
+import sys
+from types import SimpleNamespace
+
+import dask
+import pytest
+
+from dask_oarnight.control.actions import Resumption
+from dask_oarnight.errors import BackendDown, Refused
+from dask_oarnight.options import config
+from dask_oarnight.runs.folder import RunFolder, own_runs
+from dask_oarnight.runs.program import Program
+from dask_oarnight.sites import catalog, dispatch, server
+from dask_oarnight.sites.ssh import Frontend
+
+
+@pytest.fixture
+def site(simulated_slurm, monkeypatch, tmp_path):
+    def ask(frontend, op, send=None, **arguments):
+        monkeypatch.setattr(
+            sys, "stdin", SimpleNamespace(buffer=io.BytesIO(send.read_bytes() if send else b""))
+        )
+        with dask.config.set({"jobqueue.oarnight.state-directory": None}):
+            answer = getattr(server.Site(frontend.state_directory), op)(**json.loads(json.dumps(arguments)))
+        return json.loads(json.dumps(answer))
+
+    monkeypatch.setattr(Frontend, "ask", ask)
+    monkeypatch.chdir(tmp_path)
+    sites = {"nancy": {"ssh": "nancy", "state-directory": str(simulated_slurm.state)}}
+    with config.dask_config().set({"jobqueue.oarnight.sites": sites}):
+        yield simulated_slurm
+
+
+@pytest.fixture
+def run(site, tmp_path):
+    script = tmp_path / "project/script.py"
+    script.parent.mkdir()
+    script.touch()
+    options = {"site": "nancy", "backend": "slurm", "reservation": "now", "walltime": "1h", "max_attempts": 1}
+    resolved = config.resolve(options | {"state_directory": tmp_path / "laptop"})
+    return catalog.open_run(dispatch.apply(resolved, Program.of_script(script)).book().folder)
+
+
+def test_each_action_reaches_the_site_and_the_mirror_follows(site, run):
+    (there,), (job,) = own_runs(site.state), site.system.live()
+    assert (own_runs(run.folder.state_directory), run.refresh().job.id) == ([], job.id)
+    site.start(there, job)
+    assert (run.glance().status, run.status()) == ("BOOKED", "RUNNING")
+    with pytest.raises(Refused, match="from that site's frontend"):
+        run.live_cluster()
+    for content in ("one\n", "one\ntwo\n"):
+        there.log(1, "script").write_text(content)
+        run.update_logs("script.log")
+        assert run.folder.log(1, "script").read_text() == content
+    site.end(there, job, "FAILED")
+    state, receipt = run.resume(Resumption())
+    assert (state.status, "oarnight fetch" in receipt) == ("BOOKED", True)
+    assert (run.cancel(), run.glance().status, site.system.live()) == (True, "CANCELLED", [])
+    run.remove()
+    assert (run.folder.path.exists(), own_runs(site.state)) == (False, [])
+
+
+def test_a_site_that_cannot_be_reached_ends_nothing(site, run, monkeypatch):
+    def unreachable(*_, **__):
+        raise BackendDown("Cannot reach nancy.")
+
+    monkeypatch.setattr(Frontend, "ask", unreachable)
+    site.pass_time(7 * 86400)
+    site.calls.clear()
+    problems = []
+    (state,) = catalog.refresh_all([RunFolder(run.folder.path)], problems)
+    assert (state.status, site.calls, "Cannot reach nancy" in problems[0]) == ("BOOKED", [], True)
+
+
+def test_a_run_whose_folder_is_gone_from_its_site_has_failed(site, run):
+    shutil.rmtree(site.state / "runs" / run.folder.id)
+    assert run.refresh().history.reason == "Its folder is gone from nancy."
