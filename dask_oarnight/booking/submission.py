@@ -57,7 +57,7 @@ def open_finder(request: Request, required: bool) -> tuple[WindowFinder, list[st
     return finder, notes + finder.backend.check(settled)
 
 
-def _for_this_machine(resolved: config.Resolved) -> config.Resolved:
+def for_this_machine(resolved: config.Resolved) -> config.Resolved:
     """With what Dask's configuration says of this machine's batch system, and of its nodes' disks."""
     # A missing batch system is reported after the mistakes in the script and the options.
     with suppress(Refused):
@@ -96,7 +96,7 @@ class LocalSubmission:
         self._program, self._campaign = program, campaign
         self._asked = asked or int(time.time())
         self.dask_settings = config.distributed_settings()
-        resolved = _for_this_machine(resolved)
+        resolved = for_this_machine(resolved)
         self.notes = preflight.check_script(program, resolved, is_running)
         finder, notes = open_finder(preflight.check_request(resolved.request), not resolved.request.dry_run)
         self.finder, self.request = finder, (request := finder.request)

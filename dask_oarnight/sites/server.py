@@ -14,7 +14,7 @@ from typing import Any
 from dask_oarnight import errors
 from dask_oarnight.booking import backlog
 from dask_oarnight.booking.receipt import receipt
-from dask_oarnight.booking.submission import LocalSubmission, open_finder
+from dask_oarnight.booking.submission import LocalSubmission, for_this_machine, open_finder
 from dask_oarnight.booking.window_finder import Outlook
 from dask_oarnight.control import actions, removal
 from dask_oarnight.errors import OARNightError, Refused
@@ -53,7 +53,9 @@ class Site:
         return self._paths.run(run_id).path.exists()
 
     def plan(self, request: Json, asked: int, at: str | None = None) -> Outlook:
-        finder, notes = open_finder(self._request(request), required=True)
+        # The user's machine has settled these two, whatever they follow from.
+        resolved = config.Resolved(self._request(request), frozenset({"reservation", "nodes"}), ())
+        finder, notes = open_finder(for_this_machine(resolved).request, required=True)
         return finder.outlook(asked, at, notes)
 
     def book(self, run_id: str, order: Order, request: Json, may_queue: bool) -> Booking | Json:

@@ -79,3 +79,11 @@ def test_a_site_that_cannot_be_reached_ends_nothing(site, run, monkeypatch):
 def test_a_run_whose_folder_is_gone_from_its_site_has_failed(site, run):
     shutil.rmtree(site.state / "runs" / run.folder.id)
     assert run.refresh().history.reason == "Its folder is gone from nancy."
+
+
+def test_a_plan_reads_the_sites_own_section_of_dask_jobqueue(site):
+    request = config.resolve({"backend": "slurm", "walltime": "1h"}).request.to_json()
+    with dask.config.set({"jobqueue.slurm.queue": "absent"}), pytest.raises(Refused, match="absent"):
+        Frontend("nancy", "nancy", state_directory=str(site.state)).ask(
+            "plan", request=request, asked=site.now
+        )
