@@ -21,6 +21,11 @@ def pytest_addoption(parser):
     parser.addoption("--shard", default="1/1", metavar="K/N", help="Run every Nth test, from the Kth.")
 
 
+def pytest_itemcollected(item):
+    if "local" in item.fixturenames:
+        item.add_marker("starts_commands")
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     shard, shards = map(int, config.getoption("shard").split("/"))

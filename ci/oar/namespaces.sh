@@ -81,6 +81,9 @@ boot() {
     mount --move "$here/tmp" /tmp
     mount -t tmpfs -o mode=1777 tmp /var/tmp
     mount -t tmpfs -o mode=755 own /srv
+    # The search for overdue jobs is most of what an idle server costs.
+    sed 's/villainstimeout = 10;/villainstimeout = 30;/' /usr/lib/oar/Almighty | install /dev/stdin /run/Almighty
+    mount --bind /run/Almighty /usr/lib/oar/Almighty
     open_host "$host"
     touch /run/booted
     exec perl -e '$SIG{CHLD} = "IGNORE"; sleep while 1'

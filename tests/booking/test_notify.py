@@ -25,6 +25,7 @@ def service():
         server.shutdown()
 
 
+@pytest.mark.meets_dependencies
 def test_start_and_failure_are_told_once_and_tokens_never_show(local, service):
     targets = [
         'exec:echo "$OARNIGHT_EVENT $OARNIGHT_STATUS $OARNIGHT_NAME" >>told',

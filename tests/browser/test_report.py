@@ -69,6 +69,7 @@ def chromium(page, profile, *flags):
 
 
 def test_three_attempts_with_a_lost_node(oar, testbed, tmp_path):
+    oar.draw_charts()
     run = oar.submit(
         SCRIPT,
         "--nodes",

@@ -51,6 +51,7 @@ def test_refusals(local, words, code, message):
     assert not local.runs()
 
 
+@pytest.mark.meets_dependencies
 def test_with_no_batch_system_only_a_dry_run_works_and_a_prompt_is_sent_to_book(local):
     local.environment["PATH"] = local.environment["PATH"].partition(":")[0] + f":{local.inside}/bin"
     (local.directory / "bin").mkdir()
@@ -140,6 +141,7 @@ def on_terminal(site, *words, env=None):
             process.wait()
 
 
+@pytest.mark.meets_dependencies
 def test_listing_filtering_cancelling_and_cleaning(local):
     long_name = "a-name-that-is-far-too-long-for-any-column-of-the-table"
     first = local.submit("", *LATER, "--name", long_name, "--experiment", "one")
@@ -221,6 +223,7 @@ def test_bad_nodes_are_added_listed_and_cleared_by_hand(local):
     assert "is not listed" in local.oarnight("nodes", "clear", "gros-1", code=2).stderr
 
 
+@pytest.mark.meets_dependencies
 def test_looking_at_a_run_while_it_runs_and_after(local):
     run = local.submit("import gate\nprint('hello')\ngate.mark('up')\ngate.wait_for('go')", "--cores", 1)
     local.await_file("up")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from support.site import ROOT
 
 LATER = ["--reservation", "+1h"]
@@ -17,11 +18,14 @@ def start_now(local, run):
     local.oarnight("resume", "--reservation", "now", run)
 
 
+@pytest.mark.meets_dependencies
 def test_the_readmes_example(local):
+    local.draw_charts()
     local.write("grid_search.py", (ROOT / "docs/examples/grid_search.py").read_text())
     result = local.run("python", "grid_search.py", "--rehearse")
     assert re.search(r"^Best: C=\d+, gamma=0.001, accuracy 0.97", result.stdout, re.MULTILINE)
     assert not (found := local.tracebacks(local.runs()[0].id)), found
+    assert "<svg" in local.runs()[0].report.read_text()
 
 
 def test_code_is_frozen_and_data_is_not(local):

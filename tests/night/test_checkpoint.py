@@ -24,6 +24,7 @@ def test_outside_a_run_it_just_calls():
         checkpointed(lambda: (yield))
 
 
+@pytest.mark.meets_dependencies
 def test_every_way_of_calling_is_reused_by_the_next_attempt(local):
     local.write(
         "library.py",
@@ -91,6 +92,7 @@ def test_every_way_of_calling_is_reused_by_the_next_attempt(local):
 
     # The page that a busy node writes first needs no Matplotlib.
     local.folder(run).report.unlink()
+    local.draw_charts()
     blocked = "import runpy, sys; sys.modules.update(matplotlib=None, numpy=None)\n"
     blocked += "runpy.run_module('dask_oarnight.report', None, '__main__')"
     local.run("python", "-c", blocked, local.folder(run), code=1)

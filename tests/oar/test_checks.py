@@ -1,6 +1,15 @@
 """``verify`` and ``doctor``, on a sound testbed and on broken ones."""
 
+import json
+
 import pytest
+
+# The other cases of resuming ask nothing of OAR that the last does not. tests/slurm runs all nine.
+VERIFY = """
+from dask_oarnight.cli import main, verify
+verify.CASES[:] = [case for case in verify.CASES[:-1] if not case.title.startswith("resume")] + verify.CASES[-1:]
+main(["verify", "--json"])
+"""
 
 
 def findings(oar, *flags, code):
@@ -12,7 +21,8 @@ def test_verify_and_doctor_pass(oar, testbed):
     found = findings(oar, code=0)
     assert {("batch system", "ok"), ("rebooking hook", "ok"), ("rebooking ssh", "ok")} <= found.keys()
     oar.stand_in("nvidia-smi", 'echo "GPU 0: Tesla (UUID: GPU-a)"; echo "GPU 1: Tesla (UUID: GPU-b)"')
-    assert [result["result"] for result in oar.json("verify")] == ["passed"] * 9
+    results = json.loads(oar.run("python", "-c", VERIFY).stdout)
+    assert [result["result"] for result in results] == ["passed"] * 6
     assert not oar.runs()
     testbed.assert_idle()
 
@@ -27,8 +37,8 @@ def test_a_state_directory_that_nodes_do_not_share(oar, testbed):
 
 
 def test_no_route_back_to_the_frontend(oar, testbed):
-    testbed.is_spoilt = True
-    testbed.root("frontend", "sh", "-c", "kill $(pgrep -x sshd)")
+    testbed.stop_hooks()
+    testbed.stop_logins()
     found = findings(oar, code=1)
     assert "Connection refused" in found["rebooking ssh", "problem"]["detail"]
     assert "not listening" in found["rebooking hook", "warning"]["detail"]
@@ -42,6 +52,7 @@ def test_every_node_dead(oar, testbed):
 
 def test_with_oars_database_broken_status_shows_what_the_folders_know(oar, testbed):
     run = oar.submit("", "--reservation", "+9h")
+    # OAR's server may die of it.
     testbed.is_spoilt = True
     testbed.sql("ALTER TABLE jobs RENAME TO gone")
     result = oar.oarnight("status")

@@ -11,7 +11,7 @@ $jobproperties =~ s/^(?:cluster=)?(alpha|beta)$/cluster='$1'/;
 
 
 def test_short_forms_and_refused_additions_are_booked(oar, testbed):
-    testbed.is_spoilt = True
+    testbed.afterwards(testbed.sql, "DELETE FROM admission_rules WHERE rule LIKE '%Error: not here%'")
     rule = oar.write("rule.pl", RULE)
     testbed.root("frontend", "runuser", "-u", "oar", "--", "oaradmissionrules", "-n", "-P", 1, "-r", rule)
     for properties in ("beta", "cluster=beta"):
@@ -25,15 +25,13 @@ def test_short_forms_and_refused_additions_are_booked(oar, testbed):
             "The site refused --notify exec:",
             "The site refused the job type postpone",
         ]
-    oar.oarnight("cancel", "--all")
 
 
 def test_foreign_nodes_run_their_own_python_and_fall_back_to_ethernet(oar, testbed):
-    testbed.is_spoilt = True
     for number in (1, 2):
-        testbed.root(
-            f"alpha-{number}", "ip", "addr", "add", f"10.78.0.{number}/24", "dev", "eth0", "label", "eth0:ib"
-        )
+        address = [f"10.78.0.{number}/24", "dev", "eth0", "label", "eth0:ib"]
+        testbed.root(f"alpha-{number}", "ip", "addr", "add", *address)
+        testbed.afterwards(testbed.root, f"alpha-{number}", "ip", "addr", "del", *address)
     # The frontend's interpreter runs only there, and the nodes' only on them.
     only_on = 'case $(hostname) in {}*) exec {} "$@" ;; esac; echo "Exec format error" >&2; exit 126'
     oar.stand_in("x86-python", only_on.format("frontend", sys.executable))

@@ -19,7 +19,6 @@ THAT_NIGHT = ["--reservation", f"{NIGHT:%A} night"]
 @pytest.fixture
 def laptop(testbed):
     """Carol's, on gamma-1's own disk. Nancy is alice's account with cluster alpha, rennes is bob's with beta."""
-    testbed.is_spoilt = True
     name = uuid.uuid4().hex[:6]
     keys = """
         mkdir -p /srv/laptop; chown carol /srv/laptop
@@ -37,7 +36,8 @@ def laptop(testbed):
         "rennes": {"ssh": "rennes", "cluster": "beta", "python": sys.executable},
     }
     site.configure(json.dumps({"jobqueue": {"oarnight": {"sites": sites, "cores": 1}}}))
-    return site
+    yield site
+    hang_up(testbed)
 
 
 def hang_up(testbed):
@@ -50,7 +50,9 @@ def test_setup_submit_disconnect_and_fetch(laptop, testbed):
     wheels = os.environ.get("OARNIGHT_WHEELS")
     assert wheels, "The testbed has no route out: set OARNIGHT_WHEELS to a folder of wheels, as .ci/run does."
     alice = testbed.site()
-    alice.write("../.config/pip/pip.conf", f"[global]\nno-index = yes\nfind-links = {wheels}")
+    alice.write(
+        "../.config/pip/pip.conf", f"[global]\nno-index = yes\nfind-links = {wheels}\n[install]\ncompile = no"
+    )
     laptop.configure("jobqueue: {oarnight: {sites: {nancy: {ssh: nancy, cores: 1}}}}")
     laptop.write("requirements.txt", "dask-oarnight\niniconfig\n")
     laptop.write("model.py", "FACTOR = 2")
@@ -120,7 +122,7 @@ def test_the_site_with_room_is_chosen_and_the_others_are_named(laptop, testbed):
     full = laptop.oarnight("submit", "--site", "nancy,rennes", *THAT_NIGHT, "script.py", code=1).stderr
     assert (full.count("There is no room"), "No site can take this run" in full) == (2, True)
     hang_up(testbed)
-    testbed.root("frontend", "sh", "-c", "kill $(cat /run/login.pid)")
+    testbed.stop_logins()
     assert laptop.oarnight("submit", "--site", "any", "script.py", code=1).stderr.count("Cannot reach") == 3
     # With nothing to do, no site is even tried.
     for command, words in (("deploy", "Nothing waits to be booked"), ("status", "CANCELLED")):

@@ -36,8 +36,9 @@ REQUESTS = [
 
 @pytest.mark.parametrize("seed", range(3))
 def test_oar_grants_each_window_that_plan_offers_and_none_a_minute_earlier(oar, testbed, seed):
-    testbed.is_spoilt = True
-    testbed.root("frontend", "sh", "-c", "(echo alice; echo bob) >/var/lib/oar/unlimited_reservation.users")
+    exempt = "/var/lib/oar/unlimited_reservation.users"
+    testbed.root("frontend", "sh", "-c", f"(echo alice; echo bob) >{exempt}")
+    testbed.afterwards(testbed.root, "frontend", "rm", exempt)
     chance, origin = random.Random(seed), evening(3)
     if seed == 1:
         testbed.root("frontend", "oarnodesetting", "-h", "gamma-1.oar.test", "-s", "Dead")

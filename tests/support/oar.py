@@ -12,6 +12,16 @@ from support.site import ROOT, Site, until
 
 ALPHA = [f"alpha-{number}.oar.test" for number in (1, 2, 3)]
 _USER_IDS = {"alice": 27701, "bob": 27702, "carol": 27703}
+_LIVE = "state NOT IN ('Terminated', 'Error')"
+# A run that is under way may book more jobs, and OAR suspects a node that it could not clean.
+_BEYOND_REPAIR = f"""
+    SELECT 1 FROM jobs WHERE {_LIVE} AND state != 'Waiting' AND job_user = 'alice'
+    UNION SELECT 1 FROM resources WHERE state = 'Suspected'
+"""
+_REVIVE_NODES = """
+    DELETE FROM resource_logs WHERE attribute = 'state';
+    UPDATE resources SET state = 'Alive', state_num = 1, next_state = 'UnChanged' WHERE state != 'Alive'
+"""
 _CLONE_MOUNT = """
 import ctypes, os, sys
 source, target = (os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY) for pid in sys.argv[1:3])
@@ -36,6 +46,7 @@ class OarTestbed:
         self._settings = [f"OAR_TESTBED_{key}={value}" for key, value in settings.items()]
         self.hosts = nodes or ["alpha-1", "alpha-2", "alpha-3", "beta-1", "beta-2", "gamma-1"]
         self.is_spoilt = False
+        self._repairs = []
 
     def command(self, *words, user="alice"):
         return [
@@ -74,14 +85,14 @@ class OarTestbed:
 
     def sql(self, query):
         return self.root(
-            "database", "runuser", "-u", "postgres", "--", "psql", "-Atq", "oar", "-c", query
+            "database", "runuser", "-u", "postgres", "--", "/run/psql", "-Atq", "oar", "-c", query
         ).splitlines()
 
     def job(self, job_id):
         return json.loads(self.as_user("alice", "oarstat", "-fJ", "-j", job_id).stdout)[str(job_id)]
 
     def live_jobs(self):
-        return self.sql("SELECT job_id FROM jobs WHERE state NOT IN ('Terminated', 'Error')")
+        return self.sql(f"SELECT job_id FROM jobs WHERE {_LIVE} ORDER BY job_id")
 
     def processes(self, user="alice", hosts=None):
         """The user's processes, as (host, pid, command line)."""
@@ -107,10 +118,20 @@ class OarTestbed:
         home = self.directory / "home" / user
         return Site(home / name, Path("/home", user, name), self.command("run", user=user), flags=flags)
 
+    def afterwards(self, repair, *arguments):
+        """Have the next test's reset undo a change, which costs less than a new cluster."""
+        self._repairs.append((repair, arguments))
+
     def stop_hooks(self):
         """Stop the frontend's OAR sshd, which runs --notify commands."""
-        self.is_spoilt = True
-        self.root("frontend", "sh", "-c", "kill $(pgrep -f 'sshd.* /etc/oar/sshd_[c]onfig')")
+        self._stop_sshd("$(pgrep -f 'sshd.* /etc/oar/sshd_[c]onfig')")
+
+    def stop_logins(self):
+        self._stop_sshd("$(cat /run/login.pid)")
+
+    def _stop_sshd(self, pid):
+        self.afterwards(self._call, "sshd")
+        self.root("frontend", "sh", "-c", f"kill {pid}")
 
     def small_disk(self):
         """A file system of 4 MiB, which is /mnt on every host. Returns where the test sees it."""
@@ -131,11 +152,19 @@ class OarTestbed:
         return (self.directory / "run" / host / "pid").read_text().split()[0]
 
     def reset(self):
-        """Ready for the next test. One that broke the cluster says so, and a new one is started."""
-        if self.is_spoilt or self.live_jobs() or self.sql("SELECT 1 FROM resources WHERE state != 'Alive'"):
+        """Ready for the next test. One that broke the cluster for good says so, and a new one is started."""
+        repairs, self._repairs = self._repairs, []
+        if self.is_spoilt or self.sql(_BEYOND_REPAIR):
             self._call("down")
             self._call("up")
             self.is_spoilt = False
+            return
+        for repair, arguments in reversed(repairs):
+            repair(*arguments)
+        # With no hook, a deleted job books none of its owner's queued runs.
+        if jobs := self.sql(f"{_REVIVE_NODES}; UPDATE jobs SET notify = NULL WHERE {_LIVE} RETURNING job_id"):
+            self.root("frontend", "oardel", *jobs, check=False)
+            until(lambda: not self.live_jobs(), 90, self.live_jobs)
 
 
 class ComposeTestbed(OarTestbed):

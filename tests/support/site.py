@@ -45,7 +45,7 @@ def until(condition, timeout=150, what=None):
             return value
         assert time.monotonic() < give_up, f"Timed out waiting for {what() if what else condition}"
         # A costly condition must leave the cores to what it waits for.
-        time.sleep(min(0.1 + 5 * (time.monotonic() - began), 1.5))
+        time.sleep(min(0.1 + 20 * (time.monotonic() - began), 1.5))
 
 
 class Site:
@@ -60,6 +60,8 @@ class Site:
             "LANG": "C.UTF-8",
             "XDG_STATE_HOME": f"{self.inside}-state",
             "DASK_CONFIG": f"{self.inside}-config",
+            # Charts cost each attempt seconds. See draw_charts.
+            "_OARNIGHT_PLAIN_REPORTS": "1",
             # A run keeps its booking's variables, so the job's own processes are measured too.
             **{name: value for name, value in os.environ.items() if name.startswith("COVERAGE_")},
             **(environment or {}),
@@ -85,6 +87,9 @@ class Site:
 
     def configure(self, yaml):
         self.write(f"../{self.directory.name}-config/oarnight.yaml", yaml)
+
+    def draw_charts(self):
+        del self.environment["_OARNIGHT_PLAIN_REPORTS"]
 
     def stand_in(self, name, script):
         """Put a command first on the user's PATH."""
