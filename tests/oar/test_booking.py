@@ -59,18 +59,18 @@ def test_a_script_books_three_nodes_and_runs_as_it_was(oar, testbed):
     assert run.report.exists()
 
 
-@pytest.mark.parametrize("zone", ["UTC", "Asia/Tokyo"])
 @pytest.mark.parametrize(("night", "days"), [("tonight", 0), ("tomorrow night", 1)])
-def test_a_night_starts_at_the_sites_seven_whatever_the_users_zone(oar, testbed, night, days, zone):
+def test_a_night_starts_at_the_sites_seven_whatever_the_users_zone(oar, testbed, night, days):
     # After 19:00 tonight's job starts at once, and must still be there to cancel.
     oar.write("script.py", "import gate\ngate.wait_for('never')")
     before = datetime.now(PARIS)
-    run = oar.json("submit", "--reservation", night, "script.py", env={"TZ": zone})
+    planned = oar.json("plan", "--reservation", night, env={"TZ": "UTC"})["start"]
+    run = oar.json("submit", "--reservation", night, "script.py", env={"TZ": "Asia/Tokyo"})
     job = testbed.job(run["attempts"][0]["job_id"])
     day = (before - timedelta(hours=5)).date() + timedelta(days)
     evening = datetime.combine(day, time(19), PARIS).timestamp()
     if before.timestamp() < evening:
-        assert job["startTime"] == evening
+        assert job["startTime"] == datetime.fromisoformat(planned).timestamp() == evening
         assert (
             job["startTime"] + job["walltime"]
             == datetime.combine(day + timedelta(1), time(8, 55), PARIS).timestamp()
@@ -90,7 +90,6 @@ def test_the_repeated_hour_of_a_clock_change_is_booked_as_named(oar, testbed):
     run = oar.submit("", "--reservation", moment)
     job = testbed.job(oar.status(run)["attempts"][0]["job_id"])
     assert job["startTime"] == datetime.fromisoformat(moment).timestamp()
-    oar.oarnight("cancel", run)
 
 
 @pytest.mark.parametrize("user", ["alice", "carol"], ids=["bash", "tcsh"])
@@ -162,7 +161,8 @@ def test_an_oarcluster_script_needs_only_the_class_name_and_nodes(oar, testbed):
     testbed.assert_idle()
 
 
-def test_mixed_nodes_get_workers_that_fit_and_scratch_on_their_own_disk(oar, testbed):
+def test_mixed_nodes_get_workers_that_fit_and_their_own_scratch_with_no_ssh_to_the_frontend(oar, testbed):
+    testbed.stop_logins()
     script = """
         import json, os
         from distributed import Client
@@ -181,16 +181,6 @@ def test_mixed_nodes_get_workers_that_fit_and_scratch_on_their_own_disk(oar, tes
     control = [[f"alpha-1.oar.test-{index}", 768, True] for index in range(4)]
     assert oar.printed(run) == [*control, *([f"gamma-1.oar.test-{index}", 1024, True] for index in range(2))]
     testbed.assert_idle()
-
-
-def test_a_run_completes_when_nodes_cannot_reach_the_frontends_ssh(oar, testbed):
-    testbed.is_spoilt = True
-    testbed.root("frontend", "sh", "-c", "kill $(cat /run/login.pid)")
-    run = oar.submit(
-        "from distributed import Client\nprint([Client().submit(abs, -2).result()])", "--cores", 1
-    )
-    oar.finish(run)
-    assert oar.printed(run) == [2]
 
 
 @pytest.mark.parametrize(

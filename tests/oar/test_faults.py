@@ -6,7 +6,7 @@ from support.site import until
 
 # Ten results are saved and held by the workers; then the script waits for the test to do its harm.
 TWO_HALVES = """
-    import json
+    import os
     from distributed import Client, wait
     from dask_oarnight import checkpointed, current_run
     import gate
@@ -19,8 +19,10 @@ TWO_HALVES = """
     with Client() as client:
         first = client.map(square, range(10))
         wait(first)
-        if current_run().attempt == 1:
-            gate.mark("halfway")
+        if (attempt := current_run().attempt) <= int(os.environ["HARMS"]):
+            # A run stops after an attempt that saved nothing new.
+            checkpointed(abs)(attempt)
+            gate.mark(f"halfway-{attempt}", os.uname().nodename)
             gate.wait_for("go")
         results = client.gather(first + client.map(square, range(10, 20)))
         print("chatter " * 10_000)
@@ -29,9 +31,9 @@ TWO_HALVES = """
 TOTAL = str(sum(number * number for number in range(20)))
 
 
-def halfway(oar, *flags):
-    run = oar.submit(TWO_HALVES, "--nodes", 2, "--cores", 1, *flags)
-    oar.await_file("halfway")
+def halfway(oar, *flags, nodes=2, harms=1):
+    run = oar.submit(TWO_HALVES, "--nodes", nodes, "--cores", 1, *flags, env={"HARMS": harms})
+    oar.await_file("halfway-1")
     return run
 
 
@@ -53,19 +55,14 @@ def nothing_is_left(testbed):
     testbed.assert_idle()
 
 
-def test_a_worker_is_killed(oar, testbed):
+def test_a_worker_is_killed_and_then_all_of_its_nodes_processes(oar, testbed):
     run = halfway(oar)
     # The youngest of the fork server's family is the worker.
     worker = max(int(pid) for _, pid, line in testbed.processes(hosts=["alpha-2"]) if "forkserver" in line)
     testbed.root("alpha-2", "kill", "-KILL", worker)
     until(lambda: oar.log(run, f"worker-{ALPHA[1]}-0").count("Registered to") == 2)
-    oar.write("go")
-    assert_right_result(oar, run)
     assert troubles(oar, run) == []
 
-
-def test_a_nodes_processes_are_killed(oar, testbed):
-    run = halfway(oar)
     testbed.kill("alpha-2", "python")
     until(lambda: troubles(oar, run))
     oar.write("go")
@@ -88,10 +85,10 @@ def test_a_node_is_cut_off_the_network(oar, testbed):
 
 @pytest.mark.parametrize("known_to_oar", [True, False], ids=["absent", "unreachable"])
 def test_a_node_is_down_at_the_start(oar, testbed, known_to_oar):
-    testbed.is_spoilt = True
     if known_to_oar:
         testbed.root("frontend", "oarnodesetting", "-h", ALPHA[2], "-s", "Absent")
     else:
+        testbed.is_spoilt = True
         testbed.root("alpha-3", "sh", "-c", "kill $(pgrep -x sshd)")
     script = """
         from distributed import Client
@@ -142,34 +139,37 @@ def test_a_node_that_fails_every_task_is_retired_and_left_out_of_the_next_bookin
 
 
 def test_the_script_is_killed(oar, testbed):
-    run = halfway(oar, "--max-attempts", 2)
+    run = halfway(oar, "--max-attempts", 2, nodes=1)
     testbed.kill("alpha-1", "night script")
     status = oar.finish(run, "FAILED")
     assert (status["exit_code"], len(status["attempts"])) == (137, 1)
     assert "killed by SIGKILL" in status["reason"]
 
 
-@pytest.mark.parametrize("role", ["scheduler", "supervise"])
-def test_the_scheduler_or_the_supervisor_is_killed(oar, testbed, role):
-    run = halfway(oar, "--max-attempts", 2)
-    testbed.kill("alpha-1", f"night {role}")
-    assert_right_result(oar, run, ["INTERRUPTED", "COMPLETED"])
-    reason = oar.folder(run).history().attempt(1).reason
-    assert role[:8] in reason
-    assert "killed" in reason
-
-
-def test_the_control_node_is_lost(oar, testbed):
+@pytest.mark.timeout(600)
+def test_the_scheduler_is_killed_then_the_supervisor_and_then_the_control_node_is_lost(oar, testbed):
     testbed.is_spoilt = True
-    run = halfway(oar, "--max-attempts", 2)
-    testbed.root("frontend", "oarnodesetting", "-h", ALPHA[0], "-s", "Dead")
-    status = assert_right_result(oar, run, ["INTERRUPTED", "COMPLETED"])
-    assert ALPHA[0] not in status["attempts"][1]["nodes"]
+    run = halfway(oar, "--max-attempts", 4, harms=3)
+
+    def control_node(attempt):
+        return oar.await_file(f"halfway-{attempt}")
+
+    testbed.kill(control_node(1), "night scheduler")
+    testbed.kill(control_node(2), "night supervise")
+    testbed.root("frontend", "oarnodesetting", "-h", control_node(3), "-s", "Dead")
+    status = assert_right_result(oar, run, ["INTERRUPTED"] * 3 + ["COMPLETED"])
+    for attempt, role in ((1, "scheduler"), (2, "supervisor")):
+        reason = oar.folder(run).history().attempt(attempt).reason
+        assert role in reason
+        assert "killed" in reason
+    assert control_node(3) not in status["attempts"][3]["nodes"]
 
 
 @pytest.mark.parametrize("warning", [[], ["--job-directives-skip=--checkpoint"]], ids=["warned", "unwarned"])
 def test_a_besteffort_job_is_pre_empted(oar, testbed, warning):
-    run = halfway(oar, "--max-attempts", 2, "--booking", "besteffort", "--cluster", "beta", *warning)
+    flags = ["--max-attempts", 2, "--booking", "besteffort", "--cluster", "beta", *warning]
+    # With no warning, it matters which node's processes OAR reaches first.
+    run = halfway(oar, *flags, nodes=2 if warning else 1)
     testbed.as_user("bob", "oarsub", "-p", "cluster='beta'", "-l", "nodes=2,walltime=0:5", "true")
     assert_right_result(oar, run, ["INTERRUPTED", "COMPLETED"])
     assert "pre-empted" in oar.folder(run).history().attempt(1).reason
@@ -191,7 +191,7 @@ def test_oardel_is_a_cancellation_and_a_truncated_result_is_computed_again(oar, 
 def test_the_disk_fills_up(oar, testbed):
     oar.state = testbed.small_disk() / "oarnight"
     oar.environment["XDG_STATE_HOME"] = "/mnt"
-    run = halfway(oar)
+    run = halfway(oar, nodes=1)
     oar.run("sh", "-c", 'cat /dev/zero >"$XDG_STATE_HOME/filler"', code=1)
     oar.write("go")
     status = assert_right_result(oar, run)

@@ -1,13 +1,13 @@
 """Computations that outlast their job."""
 
+import pytest
 from support.oar import ALPHA
 
-SHORT = ["--walltime", "65s", "--stop-margin", "15s", "--max-attempts", 4]
 
-
-def test_tasks_that_need_three_jobs_finish_unattended_and_none_runs_twice(oar, testbed):
+@pytest.mark.timeout(600)
+def test_many_tasks_and_a_long_one_with_its_own_state_need_three_jobs_and_nothing_runs_twice(oar, testbed):
     script = """
-        import json, time
+        import json, threading, time
         from distributed import Client
         from dask_oarnight import checkpointed, current_run
         import gate
@@ -19,26 +19,6 @@ def test_tasks_that_need_three_jobs_finish_unattended_and_none_runs_twice(oar, t
             while number in (159, 319) and current_run().time_left:
                 time.sleep(0.1)
             return number * number
-
-        with Client() as client:
-            batches = (client.map(square, range(start, start + 160)) for start in (0, 160, 320))
-            print(json.dumps([sum(sum(client.gather(batch)) for batch in batches)]))
-    """
-    run = oar.submit(script, *SHORT, "--nodes", 2, "--cores", 1)
-    status = oar.finish(run)
-    assert [attempt["status"] for attempt in status["attempts"]] == ["TIMED_OUT", "TIMED_OUT", "COMPLETED"]
-    assert oar.printed(run, attempt=3) == [sum(number * number for number in range(480))]
-    assert sorted(map(int, oar.lines("ran"))) == list(range(480))
-    testbed.assert_idle()
-    assert not (found := oar.tracebacks(run)), found
-
-
-def test_one_long_task_keeps_its_own_state_over_three_jobs(oar, testbed):
-    script = """
-        import json, threading
-        from distributed import Client
-        from dask_oarnight import checkpointed, current_run
-        import gate
 
         @checkpointed
         def train(epochs):
@@ -54,17 +34,24 @@ def test_one_long_task_keeps_its_own_state_over_three_jobs(oar, testbed):
                     return "unfinished"
             return weight
 
-        print(json.dumps([Client().submit(train, 9).result()]))
+        with Client() as client:
+            weight = client.submit(train, 9)
+            batches = (client.map(square, range(start, start + 160)) for start in (0, 160, 320))
+            print(json.dumps([sum(sum(client.gather(batch)) for batch in batches), weight.result()]))
     """
-    run = oar.submit(script, *SHORT, "--cores", 1, "--booking", "batch")
-    status = oar.finish(run)
+    # A batch job: tests/oar/test_campaigns.py has a reservation that times out.
+    flags = ["--walltime", "65s", "--stop-margin", "15s", "--max-attempts", 4, "--booking", "batch"]
+    run = oar.submit(script, *flags, "--nodes", 2, "--cores", 2, "--processes", 1)
+    status = oar.finish(run, timeout=480)
     weight = 1
     for epoch in range(9):
         weight = weight * 31 + epoch
     assert [attempt["status"] for attempt in status["attempts"]] == ["TIMED_OUT", "TIMED_OUT", "COMPLETED"]
-    assert oar.printed(run, attempt=3) == [weight]
+    assert oar.printed(run, attempt=3) == [sum(number * number for number in range(480)), weight]
+    assert sorted(map(int, oar.lines("ran"))) == list(range(480))
     assert oar.lines("epochs") == list("012345678")
     testbed.assert_idle()
+    assert not (found := oar.tracebacks(run)), found
 
 
 def test_without_a_hook_a_clean_stop_books_the_next_attempt_over_ssh(oar, testbed):
