@@ -21,11 +21,12 @@ from distributed.deploy import Adaptive, Cluster
 from distributed.deploy.spec import ProcessInterface, SpecCluster
 from distributed.utils import Logs, NoOpAwaitable
 
-from dask_oarnight import text
+from dask_oarnight import dask_internals, text
 from dask_oarnight.booking.booker import job_name
 from dask_oarnight.booking.submission import LocalSubmission, Preview
 from dask_oarnight.errors import BadInput, OARNightError, Refused, without_inner_frames
 from dask_oarnight.night.agent.sizing import Target, workers_for
+from dask_oarnight.night.common.messages import Scale, WorkerSizes
 from dask_oarnight.night.common.plan import LOOPBACK
 from dask_oarnight.night.context import Session, session
 from dask_oarnight.night.script import attach
@@ -43,7 +44,7 @@ from dask_jobqueue.core import Job, JobQueueCluster
 
 if getattr(_on_interrupt, "__module__", None) == "dask_jobqueue.runner":
     _on_interrupt = signal.default_int_handler
-with suppress(ValueError, TypeError):
+with suppress(ValueError, TypeError):  # Not the main thread, or a handler that Python did not set.
     signal.signal(signal.SIGINT, _on_interrupt)
 
 _NO_SCHEDULER = "A dry run has no scheduler. Leave dry_run out, or rehearse with backend='local'."
@@ -122,7 +123,6 @@ class OARNightCluster(JobQueueCluster):
     """
 
     job_cls = OARNightJob
-    _supports_scaling = True
     _preview: Preview | None = None
     # The workers that are wanted. None: all.
     _plan: list[str] | None = None
@@ -171,7 +171,7 @@ class OARNightCluster(JobQueueCluster):
         self.scheduler = SchedulerStandIn(**self.scheduler_spec["options"])
         self.security, self.shared_temp_directory = Security(), request.shared_temp_directory
         self.shutdown_on_close = self.shutdown_scheduler = False
-        self._name, self._i = self.name, 0
+        dask_internals.name_unstarted_cluster(self)
 
     @classmethod
     @without_inner_frames
@@ -271,17 +271,17 @@ class OARNightCluster(JobQueueCluster):
     @property
     def dashboard_link(self) -> str:
         """On the control node. From elsewhere, use ``oarnight dashboard``."""
-        dashboard = self.scheduler.node_table["dashboard"]
+        dashboard = self.scheduler.roster.dashboard
         return f"http://{LOOPBACK}:{dashboard['port']}{dashboard['path']}" if dashboard else ""
 
-    def _granted(self) -> dict[str, list[int]]:
+    def _granted(self) -> WorkerSizes:
         """Threads and memory of each worker that the usable nodes offer."""
-        self.scheduler.node_table = self._session.ask("roster")
-        return dict(self.scheduler.node_table["workers"])
+        self.scheduler.roster = self._session.roster()
+        return dict(self.scheduler.roster.workers)
 
     @property
     def plan(self) -> set[str]:
-        return set(self.scheduler.node_table["workers"] if self._plan is None else self._plan)
+        return set(self.scheduler.roster.workers if self._plan is None else self._plan)
 
     requested = plan
 
@@ -301,9 +301,7 @@ class OARNightCluster(JobQueueCluster):
 
     scale_up = scale
 
-    def _size(
-        self, order: list[str], granted: dict[str, list[int]], target: Target, warn: bool = False
-    ) -> int:
+    def _size(self, order: list[str], granted: WorkerSizes, target: Target, warn: bool = False) -> int:
         """How many workers, taken in that order, reach the target."""
         number = workers_for(target, order, granted)
         if number is None and warn:
@@ -321,20 +319,21 @@ class OARNightCluster(JobQueueCluster):
             kept = [name for name in self.plan if leaving.isdisjoint((name, node_of(name)))]
             self._replan(sorted(kept), self._granted())
 
-    def _replan(self, names: list[str], granted: dict[str, list[int]]) -> None:
+    def _replan(self, names: list[str], granted: WorkerSizes) -> None:
         # None also takes in the nodes that are late.
         self._plan = None if set(names) >= granted.keys() else names
-        self._session.ask("scale", names=self._plan, enforce=False)
+        self._session.tell(Scale(self._plan, enforce=False))
         self.loop.add_callback(self._retire_unplanned)
 
     async def _retire_unplanned(self) -> None:
         """Move their results to the workers that stay, before the agents stop them."""
         async with self._scaling:
             with suppress(OSError, RuntimeError, OARNightError):  # The cluster was closed meanwhile.
-                if self._plan and (leaving := self.observed - self.plan):
+                leaving = self.observed - self.plan
+                if self._plan and leaving:
                     await self.scheduler_comm.retire_workers(names=list(leaving), close_workers=True)
                 if self.status == Status.running:
-                    await asyncio.to_thread(self._session.ask, "scale", names=self._plan, enforce=True)
+                    await asyncio.to_thread(self._session.tell, Scale(self._plan, enforce=True))
 
     def adapt(
         self, *args: Any, minimum: float = 0, maximum: float = math.inf, **options: Any

@@ -1,4 +1,4 @@
-"""A batch system for one machine: each job has a detached keeper that waits, launches and kills."""
+"""A batch system for one machine: each job has a detached runner that waits, launches and kills."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dask_oarnight import text
+from dask_oarnight import processes, text
 from dask_oarnight.backends.base import CANCEL_SIGNAL, Allocation, Backend, Job, Node, Submission
 from dask_oarnight.errors import BackendDown
 from dask_oarnight.options.request import Request
@@ -37,6 +37,8 @@ def _padded(job: dict[str, Any]) -> str:
 
 
 class LocalBackend(Backend):
+    """Its nodes are all this machine, and each job is a file in the state directory."""
+
     name = "local"
     title = "local"
     real_nodes = False
@@ -96,8 +98,8 @@ class LocalBackend(Backend):
         return {job_id: self._job(job_id) for job_id in job_ids}
 
     def _job(self, job_id: str) -> Job:
-        # In this order: a keeper writes its last word before it exits.
-        alive = self._keeper(job_id) is not None
+        # In this order: a runner writes its last word before it exits.
+        alive = self._runner_pid(job_id) is not None
         path = self._jobs / f"{job_id}.json"
         job = files.read_json(path)
         if not job:
@@ -111,11 +113,11 @@ class LocalBackend(Backend):
         status = Status(job.get("status", "INTERRUPTED"))
         return Job(job_id, job["name"], "ended", job["start"], job.get("ended"), False, status, reason)
 
-    def _keeper(self, job_id: str) -> int | None:
+    def _runner_pid(self, job_id: str) -> int | None:
         import psutil
 
         path = self._jobs / f"{job_id}.json"
-        with suppress(psutil.Error, KeyError):
+        with suppress(psutil.Error, KeyError):  # It has ended, or has not started.
             process = psutil.Process(files.read_json(path)["pid"])
             if process.cmdline()[-1:] == [str(path)]:
                 return process.pid
@@ -130,7 +132,7 @@ class LocalBackend(Backend):
 
     def _signal(self, job_id: str, number: int) -> bool:
         with suppress(ProcessLookupError):
-            if pid := self._keeper(job_id):
+            if pid := self._runner_pid(job_id):
                 os.kill(pid, number)
                 return True
         return False
@@ -159,7 +161,9 @@ class LocalBackend(Backend):
         return list(command)
 
 
-class _Keeper:
+class _JobRunner:
+    """The detached process of one job, and the only writer of its file once it has started."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._job = files.read_json(path)
@@ -175,6 +179,7 @@ class _Keeper:
         try:
             files.publish(self._path, _padded(self._job))
         except OSError:
+            # A full disk still lets a file be rewritten in place.
             with suppress(OSError), self._path.open("r+") as file:
                 file.write(_padded(self._job))
 
@@ -184,7 +189,7 @@ class _Keeper:
         else:
             self._deleted = True
 
-    def keep(self) -> None:
+    def run(self) -> None:
         job = self._job
         while not self._deleted and (wait := job["start"] - time.time()) > 0:
             time.sleep(min(wait, 0.25))
@@ -198,7 +203,7 @@ class _Keeper:
                 with suppress(subprocess.TimeoutExpired):
                     code = self._process.wait(0.25)
                 self._reap_orphans()
-        self._kill_descendants()
+        processes.signal_trees({os.getpid(), *processes.leaders_below(os.getpid())}, signal.SIGKILL)
         status, reason = self._verdict(code)
         self.update(status=status, reason=reason, ended=int(time.time()))
         if job["hook"]:
@@ -226,16 +231,6 @@ class _Keeper:
                     return
                 os.waitpid(ended.si_pid, 0)
 
-    @staticmethod
-    def _kill_descendants() -> None:
-        import psutil
-
-        descendants = {child.pid for child in psutil.Process().children(recursive=True)}
-        for pid in psutil.pids():
-            with suppress(OSError):  # It has ended, or is someone else's.
-                if pid != os.getpid() and (pid in descendants or os.getsid(pid) == os.getpid()):
-                    os.kill(pid, signal.SIGKILL)
-
 
 def _adopt_orphans() -> None:
     """Then a process that leaves the job's session is still our descendant."""
@@ -246,18 +241,18 @@ def _adopt_orphans() -> None:
 
 
 def _detach(path: Path) -> None:
-    keeper = _Keeper(path)
+    runner = _JobRunner(path)
     for number in (signal.SIGTERM, CANCEL_SIGNAL):
-        signal.signal(number, keeper.on_signal)
+        signal.signal(number, runner.on_signal)
     ready, tell_ready = os.pipe()
     if os.fork():
         os.close(tell_ready)
         sys.exit(0 if os.read(ready, 1) else 1)
     os.setsid()
     _adopt_orphans()
-    keeper.update(pid=os.getpid())
+    runner.update(pid=os.getpid())
     os.write(tell_ready, b"1")
-    keeper.keep()
+    runner.run()
 
 
 if __name__ == "__main__":

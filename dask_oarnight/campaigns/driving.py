@@ -11,7 +11,7 @@ from distributed import Client, Future, KilledWorker
 from dask_oarnight.campaigns.execution import CommandFailed
 from dask_oarnight.night.context import Session
 from dask_oarnight.night.scheduler.recorder import PLANNED
-from dask_oarnight.runs import files
+from dask_oarnight.runs.script_error import ScriptError
 
 
 class Tasks:
@@ -66,7 +66,5 @@ def cause(error: BaseException) -> str:
 def fail(own: Session, summary: str, details: Iterable[str] = ()) -> NoReturn:
     """End the run as FAILED. Our own traceback would tell the user nothing."""
     print(f"Ended with {summary}")
-    with suppress(OSError):
-        error = {"summary": summary, "traceback": "\n".join(details)}
-        files.publish_json(own.folder.script_error(own.attempt), error)
+    ScriptError(summary, "\n".join(details)).write(own.folder, own.attempt)
     sys.exit(1)

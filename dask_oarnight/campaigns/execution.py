@@ -12,19 +12,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-import psutil
 from distributed import get_worker
 
+from dask_oarnight import processes
 from dask_oarnight.campaigns import guard
 from dask_oarnight.errors import OARNightError
 from dask_oarnight.night.context import Session, session
-from dask_oarnight.night.supervisor.children import how_it_ended
 from dask_oarnight.runs import files
 from dask_oarnight.runs.worker_names import node_of
 
 _THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 # When a whole job is killed, its processes go one by one. One that goes first has not failed.
-_LAST_BREATH = 2
+_KILL_SPREAD = 2
 
 
 class CommandFailed(OARNightError):
@@ -43,7 +42,9 @@ def own_node() -> str:
     return node_of(get_worker().name)
 
 
-class _Guard:
+class _OrphanKiller:
+    """The worker's end of ``guard.py``."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
@@ -55,17 +56,19 @@ class _Guard:
                 self._process = subprocess.Popen(command, 0, stdin=subprocess.PIPE, start_new_session=True)
 
     def tell(self, sign: bytes, leader: int) -> None:
-        with self._lock, suppress(OSError):
+        with self._lock, suppress(OSError):  # If it has died, the next command starts another.
             assert self._process
             assert self._process.stdin
             self._process.stdin.write(b"%b%d\n" % (sign, leader))
 
 
-_guard = _Guard()
+_orphan_killer = _OrphanKiller()
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How one try ended."""
+
     # Negative for a signal, as in subprocess.
     code: int
     duration: float
@@ -74,11 +77,11 @@ class Outcome:
 
     @property
     def exit_code(self) -> int:
-        return self.code if self.code >= 0 else 128 - self.code
+        return processes.shell_status(self.code)
 
     def failure(self, output: str) -> CommandFailed:
         last_words = files.tail(Path(f"{output}.err"), 1)[-200:]
-        ending = how_it_ended(self.code)
+        ending = processes.how_it_ended(self.code)
         return CommandFailed(f"{ending} on {own_node()}: {last_words}".removesuffix(": "))
 
 
@@ -100,15 +103,14 @@ class Execution:
     def _stop(self) -> None:
         with self._lock:
             self._told.set()
-            if self._process and (family := _family(self._process.pid)):
-                self._sessions.add(self._process.pid)
-                for member in family if self._strays else ():
-                    with suppress(OSError):
-                        self._sessions.add(os.getsid(member))
-                self._sessions.discard(os.getsid(0))
+            pid = self._process.pid if self._process else None
+            if pid and pid in processes.live_members([pid]):
+                self._sessions.add(pid)
+                if self._strays:
+                    self._sessions |= processes.leaders_below(pid)
                 for leader in self._sessions:
-                    _guard.tell(b"+", leader)
-                guard.send(guard.groups_in(self._sessions), signal.SIGTERM)
+                    _orphan_killer.tell(b"+", leader)
+                processes.signal_trees(self._sessions, signal.SIGTERM)
 
     def run(self, command: Sequence[str], output: str, variables: Mapping[str, str]) -> Outcome:
         """``output`` is the path of its two files, without ``.out`` and ``.err``."""
@@ -122,7 +124,7 @@ class Execution:
             "OARNIGHT_CORES": cores,
             **variables,
         }
-        _guard.start()
+        _orphan_killer.start()
         with _fresh(f"{output}.out") as stdout, _fresh(f"{output}.err") as stderr, self._lock:
             if self.too_late:
                 return Outcome(-signal.SIGTERM, 0, stopped=True)
@@ -136,29 +138,19 @@ class Execution:
                 env=environment,
                 start_new_session=True,
             )
-            _guard.tell(b"+", process.pid)
+            _orphan_killer.tell(b"+", process.pid)
         code = process.wait()
         with self._lock:
             self._process, stopped = None, bool(self._sessions)
         # The shell dies at once, while its children may be saving their state.
-        while stopped and guard.groups_in(self._sessions):
+        while stopped and processes.live_members(self._sessions):
             time.sleep(0.1)
         duration = round(time.monotonic() - began, 3)
         for leader in {process.pid, *self._sessions}:
-            _guard.tell(b"-", leader)
+            _orphan_killer.tell(b"-", leader)
         if not stopped and code in (-signal.SIGTERM, -signal.SIGKILL):
-            stopped = self._told.wait(_LAST_BREATH)
+            stopped = self._told.wait(_KILL_SPREAD)
         return Outcome(code, duration, stopped)
-
-
-def _family(pid: int) -> list[int]:
-    """The process and its descendants; nothing if it has ended."""
-    with suppress(psutil.Error):
-        parent = psutil.Process(pid)
-        children = parent.children(recursive=True)
-        if parent.status() != psutil.STATUS_ZOMBIE:
-            return [pid, *(child.pid for child in children)]
-    return []
 
 
 def _fresh(path: str) -> BinaryIO:

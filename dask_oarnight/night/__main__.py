@@ -12,7 +12,7 @@ _DESCRIPTORS = 2**17
 def _allow_many_connections() -> None:
     """The usual limit of 1,024 descriptors would stop the scheduler at a few hundred workers."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
+    with suppress(ValueError, OSError):  # A small job does well enough without.
         wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 from inspect import iscoroutinefunction, isgeneratorfunction
 from typing import Any, TypeVar, cast
 
+from dask_oarnight.dask_internals import is_whole_task
 from dask_oarnight.errors import BadInput
 from dask_oarnight.night.common import process, staging
 from dask_oarnight.night.context import Session, session
@@ -30,7 +31,7 @@ _savers: dict[Session, Saver] = {}
 
 def _new_saver(own: Session) -> Saver:
     folder, patterns = own.folder, own.folder.request.stage_out
-    with suppress(OSError):
+    with suppress(OSError):  # On a full disk, calls are still made.
         files.first_to_mark(folder.results / CHECKPOINTED_MARK)
     snapshot = Snapshot(folder.code(own.plan.code_version))
     places = Places(
@@ -54,13 +55,6 @@ def reused() -> int:
 def flush_logs() -> None:
     for saver in list(_savers.values()):
         saver.log.flush()
-
-
-def is_whole_task(caller: types.FrameType) -> bool:
-    """Whether a worker made the call as a task by itself. With a Dask that works otherwise, less is saved."""
-    if caller.f_globals.get("__name__") != "dask._task_spec" or caller.f_back is None:
-        return False
-    return caller.f_back.f_globals.get("__name__") == "distributed.worker"
 
 
 class _Checkpointed:

@@ -12,14 +12,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dask_oarnight.errors import OARNightError
-from dask_oarnight.night.common import process
-from dask_oarnight.night.common.link import BlockingLink, Message
+from dask_oarnight.night.common import messages, process
+from dask_oarnight.night.common.link import BlockingLink
 from dask_oarnight.night.common.plan import Plan
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
 
 logger = logging.getLogger("dask_oarnight")
 
+Expected = TypeVar("Expected", bound=messages.Answer)
 Callback = TypeVar("Callback", bound=Callable[[], object])
 # Asking the supervisor would slow a shorter call, which relies on having heard the order to stop.
 _WORTH_ASKING = 0.1
@@ -35,8 +36,9 @@ class Session:
         self.deadline = self.plan.deadline
         self.stopping = False
         # A worker replaces these: there, a callback belongs to a task and lasts as long as it runs.
+        # If it cannot tell which tasks are running, it gives None, and all callbacks are kept.
         self.current_owner: Callable[[], Hashable] = lambda: None
-        self.live_owners: Callable[[], Collection[Hashable]] = lambda: [None]
+        self.live_owners: Callable[[], Collection[Hashable] | None] = lambda: [None]
         self.is_listening = self.is_worker = False
         self._has_asked = False
         self._callbacks: dict[Hashable, list[Callable[[], object]]] = {}
@@ -44,15 +46,24 @@ class Session:
         self._noted: set[str] = set()
         self._lock = threading.Lock()
 
-    def ask(self, op: str, **details: Any) -> Message:
+    def tell(self, message: messages.Message) -> None:
+        """Returns once the supervisor has dealt with it."""
+        self._ask(message, messages.Answer)
+
+    def roster(self) -> messages.Roster:
+        """Waits until the nodes are at work."""
+        return self._ask(messages.AskRoster(), messages.Roster)
+
+    def _ask(self, question: messages.Message, expected: type[Expected]) -> Expected:
         try:
             link = BlockingLink(self.plan.supervisor, self.folder.certificate)
-            link.send(op, **details)
-            (answer,) = link
+            link.send(question)
+            (answer,) = link.receive_all(expected)
         except (OSError, ValueError) as error:
             raise OARNightError(
                 f"The run's supervisor does not answer ({error}). The job is ending."
             ) from None
+        assert isinstance(answer, expected)
         return answer
 
     def note(self, words: str) -> None:
@@ -60,24 +71,27 @@ class Session:
         if words not in self._noted:
             self._noted.add(words)
             logger.warning("%s", words)
-            with suppress(OARNightError):
-                self.ask("note", text=words)
+            with suppress(OARNightError):  # The job is ending, and the log has it.
+                self.tell(messages.Note(words))
 
     def add_callback(self, callback: Callable[[], object]) -> None:
         owner = self.current_owner()
         with self._lock:
             if not self.stopping:
-                live = self.live_owners()
-                self._callbacks = {key: own for key, own in self._callbacks.items() if key in live}
+                self._callbacks = self._live_callbacks()
                 self._callbacks.setdefault(owner, []).append(callback)
                 return
         self.interrupt("the stop had already begun")
         callback()
 
+    def _live_callbacks(self) -> dict[Hashable, list[Callable[[], object]]]:
+        live = self.live_owners()
+        return {owner: own for owner, own in self._callbacks.items() if live is None or owner in live}
+
     def interrupt(self, reason: str) -> None:
         self._cut_short.add(self.current_owner())
         self._tell_ancestors()
-        self.ask("interrupt", reason=reason)
+        self.tell(messages.Interrupt(reason))
 
     def is_cut_short(self) -> bool:
         """Whether the caller was told to wrap up. What no task owns may be any task's helper thread."""
@@ -100,7 +114,7 @@ class Session:
         if self._has_asked and seconds < _WORTH_ASKING:
             return False
         try:
-            if self.ask("stopping").get("stopping"):
+            if self._ask(messages.AskStopping(), messages.Stopping).stopping:
                 return True
         except OARNightError:
             return True
@@ -115,7 +129,7 @@ class Session:
         import psutil
 
         if not self.is_worker:
-            with suppress(OSError, psutil.Error):
+            with suppress(OSError, psutil.Error):  # The stop goes on, even on a full disk.
                 self.folder.cut_short(self.attempt).mkdir(mode=0o700, exist_ok=True)
                 for ancestor in psutil.Process().parents():
                     files.first_to_mark(self._mark(ancestor.pid))
@@ -124,8 +138,7 @@ class Session:
         """The callbacks that are due."""
         with self._lock:
             self.stopping, self.deadline = True, min(self.deadline, time.time())
-            live = self.live_owners()
-            due = {owner: callbacks for owner, callbacks in self._callbacks.items() if owner in live}
+            due = self._live_callbacks()
             self._cut_short.update(due)
             self._callbacks = {}
         if due:
@@ -145,19 +158,19 @@ class Session:
         with self._lock:
             already, self.is_listening = self.is_listening, True
         if not already:
-            with suppress(OSError):
+            with suppress(OSError):  # With no supervisor, no order will come.
                 link = BlockingLink(self.plan.supervisor, self.folder.certificate)
-                link.send("listener")
+                link.send(messages.ListenerGreeting())
                 threading.Thread(target=self._obey, args=(link,), name="oarnight-stop", daemon=True).start()
 
     def _obey(self, link: BlockingLink) -> None:
-        with suppress(OSError):
-            for _ in link:
+        with suppress(OSError):  # The supervisor has gone.
+            for _ in link.receive_all():
                 callbacks = self.begin_stop()
-                link.send("heard", callbacks=len(callbacks))
+                link.send(messages.Heard(len(callbacks)))
                 for callback in callbacks:
                     self.run_callback(callback)
-                link.send("drained")
+                link.send(messages.Drained())
 
 
 def _has_client() -> bool:
@@ -173,7 +186,9 @@ _sessions: dict[int, Session] = {}
 
 
 def session() -> Session | None:
-    if found := _sessions.get(pid := os.getpid()):
+    """None outside a run. A forked process gets one of its own."""
+    pid = os.getpid()
+    if found := _sessions.get(pid):
         return found
     return _sessions.setdefault(pid, Session()) if process.RUN in os.environ else None
 

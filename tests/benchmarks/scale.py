@@ -3,6 +3,7 @@
 A simulated agent speaks the real protocol over TLS, and has no Dask worker; so does the scheduler.
 """
 
+from dask_oarnight.night.common import messages
 import asyncio
 import os
 import resource
@@ -18,7 +19,7 @@ from dask_oarnight.backends.local import LocalBackend
 from dask_oarnight.night.common.link import Link
 from dask_oarnight.night.common.plan import Plan
 from dask_oarnight.night.supervisor import main as supervisor
-from dask_oarnight.night.supervisor import server as server
+from dask_oarnight.night.supervisor import server
 from dask_oarnight.options import config
 from dask_oarnight.runs import creation, events
 from dask_oarnight.runs.folder import RunFolder
@@ -34,8 +35,8 @@ SCRIPT = """
 import time
 from dask_oarnight.night.context import session
 
-print(session().ask("roster")["connected"], time.time())
-while session().ask("roster")["connected"] < {expected}:
+print(session().roster().connected, time.time())
+while session().roster().connected < {expected}:
     time.sleep(1)
 time.sleep(20)
 """
@@ -47,7 +48,7 @@ class Simulated(LocalBackend):
     def allocation(self):
         return Allocation("1", [Node(name, WORKERS) for name in NODES], NODES[0], None)
 
-    def on_node(self, node, command):
+    def on_node(self, node, command, request):
         """A process that stands for oarsh, and ends with the simulator."""
         return ["false"] if node in DEAD else ["cat", os.environ["SIMULATOR_PIPE"]]
 
@@ -55,7 +56,7 @@ class Simulated(LocalBackend):
 class Supervisor(supervisor.Supervisor):
     def _python(self, role, *arguments, flags=None):
         real = role == "script"
-        return super()._python(role, flags=flags) if real else self._backend.on_node("", [])
+        return super()._python(role, flags=flags) if real else self._backend.on_node("", [], None)
 
 
 async def simulate(folder, ready):
@@ -63,29 +64,26 @@ async def simulate(folder, ready):
         await asyncio.sleep(0.01)
     address = Plan.read(folder, 1).supervisor
     scheduler = await Link.open(address, folder.certificate)
-    scheduler.send("scheduler", dashboard={})
+    scheduler.send(messages.SchedulerGreeting({}))
 
     async def agent(node):
         await asyncio.sleep(SLOW_START * (node in SLOW))
         link = await Link.open(address, folder.certificate)
-        link.send("agent", node=node)
-        link.send(
-            "offer",
-            workers={f"{node}-{index}": [1, 2**30] for index in range(WORKERS)},
-            has_fast_network=False,
-        )
+        link.send(messages.AgentGreeting(node))
+        workers = {f"{node}-{index}": (1, 2**30) for index in range(WORKERS)}
+        link.send(messages.Offer(workers, has_fast_network=False))
         async for message in link:
-            if message["op"] == "finish":
+            if isinstance(message, messages.Finish):
                 break
-            for name in message["names"]:
-                scheduler.send("joined", worker=name)
+            for name in message.names:
+                scheduler.send(messages.WorkerJoined(name))
             ready[node] = time.time()
         link.writer.close()
 
     agents = asyncio.gather(*(agent(node) for node in NODES if node not in DEAD))
-    while (await scheduler.receive())["op"] != "flush":
+    while not isinstance(await scheduler.receive(), messages.Flush):
         pass
-    scheduler.send("flushed")
+    scheduler.send(messages.Flushed())
     await agents
 
 

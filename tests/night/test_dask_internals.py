@@ -1,69 +1,288 @@
-"""Each private part of Dask that we use. A failure here means that a fallback is in force."""
+"""Each private part of Dask that we use: that it is there, and what happens when it is not."""
 
 import asyncio
+import operator
+import subprocess
+import sys
+import threading
+import warnings
+from contextlib import asynccontextmanager
+from functools import partial
 from types import SimpleNamespace
 
+import dask.config
+import distributed.comm
 import distributed.utils
 import pytest
-from distributed import Client, Nanny, Scheduler, Worker
+import tornado.netutil
+from distributed import Client, Nanny, Scheduler, Security, Worker, WorkerPlugin, get_worker
+from distributed.core import Status, rpc
+from tornado.httpclient import AsyncHTTPClient
 
-from dask_oarnight.night.agent import node_workers
-from dask_oarnight.night.scheduler import dashboard, node_names
+from dask_oarnight import OARNightCluster, dask_internals
+from dask_oarnight.night.common.messages import Roster
+from dask_oarnight.night.scheduler import dashboard
+from dask_oarnight.night.scheduler.main import workers_of_node
 from dask_oarnight.night.scheduler.reroute import Rerouter
+from dask_oarnight.night.script import attach
+
+QUIET = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+# An object of a Dask that has none of the parts.
+CHANGED = SimpleNamespace
 
 
-def with_scheduler(check):
-    async def main():
-        async with Scheduler(host="127.0.0.1", dashboard=False, dashboard_address="127.0.0.1:0") as scheduler:
-            return check(scheduler)
-
-    return asyncio.run(main())
-
-
-def test_the_handler_of_failed_tasks_can_be_wrapped():
-    assert with_scheduler(lambda scheduler: Rerouter(scheduler, 2, print).install())
-    assert not Rerouter(SimpleNamespace(stream_handlers={}), 2, print).install()
+@pytest.fixture(autouse=True)
+def no_unexpected_fallback(monkeypatch):
+    monkeypatch.setattr(dask_internals, "fallbacks", [])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "With this version of Dask")
+        yield
 
 
-def test_the_dashboard_can_be_guarded_and_is_off_otherwise():
-    assert with_scheduler(lambda scheduler: dashboard.guard(scheduler, "t", "/", True)) == "/status?token=t"
-    stopped = []
-    unknown = SimpleNamespace(
-        http_server=SimpleNamespace(stop=lambda: stopped.append(True)), http_application=object()
-    )
-    with pytest.warns(UserWarning, match="so it is off"):
-        assert dashboard.guard(unknown, "t", "/", True) is None
-    assert stopped
+def falls_back(loss):
+    return pytest.warns(UserWarning, match=f"With this version of Dask, .*{loss}")
+
+
+def in_a_loop(test):
+    return lambda: asyncio.run(test())
+
+
+@asynccontextmanager
+async def small_cluster(prepare=lambda scheduler: None):
+    scheduler = Scheduler(host="127.0.0.1", **QUIET)
+    prepare(scheduler)
+    async with (
+        scheduler,
+        Worker(scheduler.address, name="a-1.site-0", **QUIET) as worker,
+        Client(scheduler.address, asynchronous=True) as client,
+    ):
+        yield scheduler, worker, client
+
+
+async def fetch(port, path, **options):
+    url = f"http://127.0.0.1:{port}{path}"
+    return await AsyncHTTPClient().fetch(url, raise_error=False, follow_redirects=False, **options)
 
 
 def test_the_flag_that_spares_the_agent_a_second_preload(monkeypatch):
     assert "_forkserver_preload_set" in distributed.utils.get_mp_context.__code__.co_names
+    monkeypatch.setattr(dask.config, "set", lambda settings: None)
+    monkeypatch.setattr(distributed.utils, "_forkserver_preload_set", False)
+    dask_internals.use_running_forkserver()
+    assert distributed.utils._forkserver_preload_set
     monkeypatch.delattr(distributed.utils, "_forkserver_preload_set")
-    monkeypatch.setattr(node_workers.dask.config, "set", lambda settings: None)
-    with pytest.warns(UserWarning, match="more slowly"):
-        node_workers.use_running_forkserver()
+    with falls_back("more slowly"):
+        dask_internals.use_running_forkserver()
 
 
-def test_a_nodes_name_stands_for_its_workers():
+def test_a_forked_worker_need_not_read_the_systems_certificates(monkeypatch):
+    worker = """
+import asyncio, socket, ssl
+import dask_oarnight.night.worker.forkserver_preload
+from tornado.iostream import SSLIOStream
+
+async def open_stream():
+    SSLIOStream(socket.socket()).close()
+
+ssl.SSLContext.load_default_certs = lambda *_: print("read them again")
+asyncio.run(open_stream())
+"""
+    assert subprocess.check_output([sys.executable, "-c", worker], text=True) == ""
+    dask_internals.read_system_certificates()
+    monkeypatch.delattr(tornado.netutil, "_client_ssl_defaults")
+    with falls_back("certificates"):
+        dask_internals.read_system_certificates()
+
+
+def test_a_nanny_passes_worker_kwargs_on_to_its_worker(tmp_path):
+    async def limited():
+        nanny = Nanny("tcp://127.0.0.1:1", local_directory=str(tmp_path))
+        dask_internals.limit_worker_start(nanny, 7)
+        nanny.status = Status.closed
+        return nanny.worker_kwargs["death_timeout"], nanny.death_timeout
+
+    assert asyncio.run(limited()) == (7, None)
+    assert "worker_kwargs" in Nanny.instantiate.__code__.co_names
+    with falls_back("death_timeout"):
+        dask_internals.limit_worker_start(CHANGED(), 7)
+
+
+def test_a_connection_that_times_out_is_told_by_its_wording(monkeypatch):
+    with pytest.raises(OSError, match="nowhere") as caught:
+        asyncio.run(distributed.comm.connect("inproc://nowhere/0/0", timeout=0.01))
+    assert dask_internals.is_connect_timeout(caught.value)
+    monkeypatch.setattr(distributed.comm, "connect", lambda: "Too slow")
+    with falls_back("given up"):
+        assert not dask_internals.is_connect_timeout(OSError("Too slow"))
+
+
+def test_settings_reach_a_new_process(monkeypatch):
+    with dask.config.set({"mine": 3}):
+        assert dask.config.collect_env(dask_internals.settings_as_environment())["mine"] == 3
+    monkeypatch.setattr(dask.config, "collect_env", lambda: None)
+    with falls_back("script's settings"):
+        dask_internals.settings_as_environment()
+
+
+@in_a_loop
+async def test_a_worker_shows_its_tasks_takes_our_ops_and_closes_its_pages():
+    def look_around():
+        is_task = dask_internals.is_whole_task(sys._getframe(1))
+        is_dasks = dask_internals.is_dask_thread(threading.current_thread())
+        return is_task, is_dasks, dask_internals.running_tasks(get_worker())
+
+    async with small_cluster() as (scheduler, worker, client):
+        dask_internals.check_calls_can_be_traced(worker)
+        assert await client.submit(look_around, key="task") == (True, True, {"task"})
+        assert await client.submit(lambda: look_around(), key="inner") == (False, True, {"inner"})
+        dask_internals.add_handlers(worker, {"ours": lambda: 5})
+        assert await scheduler.broadcast(msg={"op": "ours"}) == {worker.address: 5}
+        assert (await fetch(worker.http_server.port, "/health")).code == 200
+        dask_internals.stop_http(worker)
+        with pytest.raises(ConnectionRefusedError):
+            await fetch(worker.http_server.port, "/health")
+
+
+@pytest.mark.parametrize(
+    ("use", "loss"),
+    [
+        (dask_internals.stop_http, "web pages"),
+        (dask_internals.running_tasks, "outlive its task"),
+        (partial(dask_internals.add_handlers, handlers={}), "clean stop"),
+        (dask_internals.check_calls_can_be_traced, "Dask's own files"),
+        (dask_internals.stay_open, "idle-timeout"),
+        (dask_internals.stay_open, "shutdown"),
+        (partial(dask_internals.add_plots, prefix="/"), "no plots"),
+        (partial(dask_internals.accept_names, look_up=set), "name of a node"),
+        (lambda scheduler: Rerouter(scheduler, 2, print).install(), "another node"),
+        (dask_internals.name_unstarted_cluster, "new_worker_spec"),
+        (lambda _: dask_internals.client_being_built(), "waits for ever"),
+    ],
+)
+def test_a_missing_part_is_told_once_and_breaks_nothing(use, loss):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            assert use(CHANGED(name="changed", executor=None)) is None
+    assert sum(loss in str(warning.message) for warning in caught) == 1
+
+
+def test_tasks_that_run_another_way_are_told(monkeypatch):
+    monkeypatch.delitem(sys.modules, "dask._task_spec")
+    with falls_back("saves fewer"):
+        dask_internals.check_calls_can_be_traced(CHANGED(executor=CHANGED(_thread_name_prefix="Dask-")))
+
+
+@in_a_loop
+async def test_the_scheduler_stays_open():
+    with dask.config.set({"distributed.scheduler.idle-timeout": "1ms"}):
+        async with small_cluster(dask_internals.stay_open) as (scheduler, _, client):
+            await client.scheduler.terminate()
+            for _ in range(3):
+                scheduler.check_idle()
+                await asyncio.sleep(0.02)
+            assert scheduler.status == Status.running
+
+
+@in_a_loop
+async def test_the_dashboard_needs_its_token_and_is_off_if_it_cannot_be_protected():
+    async with Scheduler(host="127.0.0.1", **QUIET) as scheduler:
+        pages = dashboard.protect(scheduler, "t", "/", True)
+        assert pages["path"] == "/status?token=t"
+        assert (await fetch(pages["port"], "/status")).code == 403
+        cookie = (await fetch(pages["port"], pages["path"])).headers["Set-Cookie"].partition(";")[0]
+        assert (await fetch(pages["port"], "/status", headers={"Cookie": cookie})).code == 200
+    stopped = []
+    unknown = CHANGED(http_server=CHANGED(stop=lambda: stopped.append(True)), http_application=object())
+    with falls_back("so it is off"):
+        assert dashboard.protect(unknown, "t", "/", True) == {}
+    assert stopped
+
+
+@in_a_loop
+async def test_a_nodes_name_stands_for_its_workers():
+    def prepare(scheduler):
+        dask_internals.accept_names(scheduler, partial(workers_of_node, scheduler))
+
+    async with small_cluster(prepare) as (scheduler, _, client):
+        early = [client.submit(abs, -1, workers=[name], pure=False) for name in ("a-2.site", "a-2")]
+        async with Worker(scheduler.address, name="a-2.site-0", **QUIET) as wanted:
+            await client.gather(early)
+            data = await client.scatter([7], workers=["a-2.site"])
+            assert set(wanted.data) == {future.key for future in [*early, *data]}
+            assert list(await client.run(int, workers=["a-2"])) == [wanted.address]
+
+
+@in_a_loop
+async def test_a_failed_task_is_tried_on_another_node():
+    def prepare(scheduler):
+        rerouter = Rerouter(scheduler, 2, print)
+        scheduler.add_plugin(rerouter)
+        rerouter.install()
+
+    def fail_on_the_first_node():
+        return operator.index(get_worker().name == "b-0" or None)
+
+    async with (
+        small_cluster(prepare) as (scheduler, bad, client),
+        Worker(scheduler.address, name="b-0", **QUIET),
+    ):
+        assert await client.submit(fail_on_the_first_node, workers=[bad.address], allow_other_workers=True)
+        with pytest.raises(TypeError):
+            await client.submit(fail_on_the_first_node, workers=[bad.address], pure=False)
+
+
+@in_a_loop
+async def test_a_workers_removal_names_its_tasks():
+    async with small_cluster() as (scheduler, worker, client):
+        running = client.submit(asyncio.sleep, 1, key="task")
+        while not scheduler.workers[worker.address].processing:
+            await asyncio.sleep(0.01)
+        await scheduler.remove_worker(worker.address, stimulus_id="test")
+        events = (dask_internals.removed_worker("all", event) for _, event in scheduler.get_events("all"))
+        assert [(address, set(keys)) for address, keys in filter(None, events)] == [
+            (worker.address, {running.key})
+        ]
+        scheduler.remove_worker, stock = lambda: None, scheduler.remove_worker
+        with falls_back("same node"):
+            assert dask_internals.retry_failures(scheduler, print)
+        scheduler.remove_worker = stock
+
+
+@in_a_loop
+async def test_a_worker_plugin_needs_no_client():
+    async with small_cluster() as (scheduler, worker, _), rpc(scheduler.address) as remote:
+        await dask_internals.register_worker_plugin(remote, WorkerPlugin(), "ours")
+        assert "ours" in worker.plugins
+        del scheduler.handlers["register_worker_plugin"]
+        with falls_back("working directory"):
+            await dask_internals.register_worker_plugin(remote, WorkerPlugin(), "ours")
+
+
+def test_a_cluster_that_was_never_started_can_name_a_worker():
+    with OARNightCluster(dry_run=True, backend="local", name="dry") as cluster:
+        assert list(cluster.new_worker_spec()) == ["dry-0"]
+
+
+def test_only_a_bare_client_of_the_run_stops_waiting_for_workers_that_were_not_granted(monkeypatch):
+    stock, notes = Client.wait_for_workers, []
+
     async def main():
-        quiet = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
-        async with Scheduler(host="127.0.0.1", **quiet) as scheduler:
-            assert node_names.install(scheduler)
-            async with (
-                Worker(scheduler.address, name="a-1.site-0", **quiet),
-                Client(scheduler.address, asynchronous=True) as client,
-            ):
-                names = ["a-2.site", "a-2"]
-                early = [client.submit(abs, -1, workers=[name], pure=False) for name in names]
-                async with Worker(scheduler.address, name="a-2.site-0", **quiet) as wanted:
-                    await client.gather(early)
-                    data = await client.scatter([7], workers=["a-2.site"])
-                    assert set(wanted.data) == {future.key for future in [*early, *data]}
-                    assert list(await client.run(int, workers=["a-2"])) == [wanted.address]
+        async with small_cluster() as (scheduler, _, other):
+            plan = SimpleNamespace(scheduler=scheduler.address)
+            own = SimpleNamespace(
+                plan=plan, folder=None, note=notes.append, roster=lambda: Roster(connected=1, expected=1)
+            )
+            monkeypatch.setattr(attach, "session", lambda: own)
+            monkeypatch.setattr(attach, "dask_security", lambda folder: Security())
+            loader = {"distributed.client.security-loader": f"{attach.__name__}.security_for"}
+            with dask.config.set(loader, scheduler_address=scheduler.address):
+                async with Client(asynchronous=True) as bare:
+                    with pytest.warns(UserWarning, match="waits for 5 workers, but goes on with the 1"):
+                        await bare.wait_for_workers(5, timeout=2)
+            with pytest.raises(asyncio.TimeoutError, match="1/5"):
+                await other.wait_for_workers(5, timeout=0.05)
 
     asyncio.run(main())
-    assert not node_names.install(SimpleNamespace())
-
-
-def test_a_nanny_passes_worker_kwargs_on_to_its_worker():
-    assert "worker_kwargs" in Nanny.instantiate.__code__.co_names
+    assert Client.wait_for_workers is stock
+    assert len(notes) == 1

@@ -9,6 +9,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from dask_oarnight import processes
 from dask_oarnight.errors import OARNightError
 from dask_oarnight.night.common.plan import interface_address
 from dask_oarnight.options.request import Request
@@ -46,7 +47,8 @@ def working_gpus(wanted: int) -> list[str]:
     listed = re.findall(r"^GPU (\d+):", _output("nvidia-smi", ["nvidia-smi", "-L"]), re.MULTILINE)
     # Some batch systems hide other jobs' GPUs; some name ours.
     named = [gpu for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu]
-    if (found := min(len(listed), len(named or listed))) < wanted:
+    found = min(len(listed), len(named or listed))
+    if found < wanted:
         raise Unhealthy(f"only {found} of its {wanted} GPUs answer")
     return (named or listed)[:wanted]
 
@@ -66,7 +68,7 @@ def run_epilogue(request: Request, directory: str, node: str, timeout: int) -> l
         output = _output("job_script_epilogue", shell, script, directory, timeout, OARNIGHT_NODE=node)
     except Unhealthy as error:
         return [f"On {node}, {error}"]
-    with suppress(OSError):
+    with suppress(OSError):  # A full disk loses only the log.
         print(output, flush=True)
     return []
 
@@ -95,7 +97,7 @@ def _output(
         except OSError as error:
             raise Unhealthy(f"{what} cannot run: {error.strerror}") from None
         except subprocess.TimeoutExpired:
-            os.killpg(check.pid, signal.SIGKILL)
+            processes.signal_trees([check.pid], signal.SIGKILL)
             raise Unhealthy(f"{what} gave no answer in {timeout} s") from None
         log.seek(0)
         output = log.read().strip()

@@ -14,12 +14,12 @@ from multiprocessing import forkserver
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dask_oarnight import dask_internals
 from dask_oarnight.night.agent import health
-from dask_oarnight.night.common import process
+from dask_oarnight.night.common import messages, process
 from dask_oarnight.night.common.link import Link
-from dask_oarnight.night.common.plan import Plan, scratch_notes, scratch_path
+from dask_oarnight.night.common.plan import Plan, forks_workers, scratch_notes, scratch_path
 from dask_oarnight.night.common.staging import Staging
-from dask_oarnight.options.request import STOCK_WORKER, Request
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.snapshot import Snapshot
@@ -35,18 +35,13 @@ _WORKER_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "PYTHONHASHSEED": "6640",
 }
-_PRELOAD = ["dask_oarnight.night.worker.forkserver_preload"]
+_PRELOAD = "dask_oarnight.night.worker.forkserver_preload"
 # Half a second that each worker would spend otherwise, and that a script without it should not.
 _NEEDS_PANDAS = re.compile(rb"\b(pandas|dataframe|xarray)\b")
 # The fork server's socket lies two levels below, and a socket's path holds about 100 bytes.
 _LONGEST_SOCKET_FOLDER = 60
 # For the epilogue, beyond the start of the clean stop. The job's end may come first.
 _EPILOGUE_OVERTIME = 3600
-
-
-def forks_workers(request: Request) -> bool:
-    """Otherwise each worker is a command line, which starts more slowly but can take any argument."""
-    return request.nanny and request.worker_command == STOCK_WORKER and not request.worker_extra_args
 
 
 def serve_node(folder: RunFolder, attempt: int, node: str) -> None:
@@ -66,7 +61,7 @@ def serve_node(folder: RunFolder, attempt: int, node: str) -> None:
     has_forkserver = (
         forks_workers(folder.request) and method == "forkserver" and _start_forkserver(folder, plan)
     )
-    asyncio.run(_Agent(folder, attempt, plan, node, Path(scratch), has_forkserver).serve())
+    asyncio.run(_Agent(folder, plan, node, Path(scratch), has_forkserver).serve())
 
 
 def _canonical(key: str) -> str:
@@ -82,7 +77,9 @@ def _start_forkserver(folder: RunFolder, plan: Plan) -> bool:
     try:
         snapshot = Snapshot(folder.code(plan.code_version))
         script = files.read_bytes(snapshot.frozen(snapshot.program.script))
-        forkserver.set_forkserver_preload(_PRELOAD + ["pandas"] * bool(_NEEDS_PANDAS.search(script)))
+        forkserver.set_forkserver_preload(
+            [_PRELOAD, "pandas"] if _NEEDS_PANDAS.search(script) else [_PRELOAD]
+        )
         if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_SOCKET_FOLDER:
             tempfile.tempdir = "/tmp"
         forkserver.ensure_running()
@@ -106,16 +103,8 @@ class _NotStaged(Exception):
 class _Agent:
     """Serves one node for one attempt, at the supervisor's orders."""
 
-    def __init__(
-        self, folder: RunFolder, attempt: int, plan: Plan, node: str, scratch: Path, has_forkserver: bool
-    ) -> None:
-        self._folder, self._attempt, self._plan, self._node, self._scratch = (
-            folder,
-            attempt,
-            plan,
-            node,
-            scratch,
-        )
+    def __init__(self, folder: RunFolder, plan: Plan, node: str, scratch: Path, has_forkserver: bool) -> None:
+        self._folder, self._plan, self._node, self._scratch = folder, plan, node, scratch
         self._staging = Staging(scratch, node)
         self._workers: NodeWorkers | None = None
         self._checked = self._has_fast_network = False
@@ -123,10 +112,10 @@ class _Agent:
 
     async def serve(self) -> None:
         link = await Link.open(self._plan.supervisor, self._folder.certificate)
-        link.send("agent", node=self._node)
+        link.send(messages.AgentGreeting(self._node))
         request = self._folder.request
         for words in scratch_notes(request):
-            link.send("note", text=words)
+            link.send(messages.Note(words))
         preparation = asyncio.create_task(self._prepare(link))
         orders = asyncio.create_task(self._obey(link))
         if request.stage_out or request.job_script_epilogue:
@@ -144,18 +133,19 @@ class _Agent:
         if is_home and not script_may_write:
             shutil.rmtree(self._scratch, ignore_errors=True)
         link.writer.close()
-        with suppress(OSError, asyncio.TimeoutError):
+        with suppress(OSError, asyncio.TimeoutError):  # The supervisor may be gone.
             await asyncio.wait_for(link.writer.wait_closed(), 2)
         if not self._checked:
             os._exit(0)  # A normal exit would wait for the thread that is still checking or copying.
 
     async def _obey(self, link: Link) -> None:
         async for message in link:
-            if message["op"] == "finish":
-                return
-            if self._workers:
-                self._workers.uses_fast_network = message["fast"]
-                self._workers.keep_up(message["names"], message["enforce"])
+            match message:
+                case messages.Finish():
+                    return
+                case messages.KeepWorkers(names, enforce, fast) if self._workers:
+                    self._workers.uses_fast_network = fast
+                    self._workers.keep_up(names, enforce)
 
     def _wrap_up(self, link: Link) -> bool:
         """Bring files home and run the epilogue. Returns whether every named file is home."""
@@ -163,7 +153,7 @@ class _Agent:
 
         def tell(notes: list[str]) -> None:
             for words in notes:
-                link.send("note", text=words)
+                link.send(messages.Note(words))
 
         # Before the epilogue, which may clear the disk; and again after it, for the files that it makes.
         delivery = self._staging.bring_home(request.stage_out, home)
@@ -173,44 +163,37 @@ class _Agent:
             tell(health.run_epilogue(request, self._plan.directory, self._node, patience))
             delivery = self._staging.bring_home(request.stage_out, home)
             tell(delivery.notes)
-        link.send("staged", unmatched=self._staging.unmatched(request.stage_out))
+        link.send(messages.Staged(self._staging.unmatched(request.stage_out)))
         return not delivery.failures
 
     async def _prepare(self, link: Link) -> None:
         checks = asyncio.get_running_loop().run_in_executor(None, self._check)
         try:
             with process.lasting_imports():
-                from dask_oarnight.night.agent.node_workers import NodeWorkers, use_running_forkserver
+                from dask_oarnight.night.agent.node_workers import NodeWorkers
 
             gpus = await checks
             self._checked = True
             process.enter(self._folder, self._plan)
             process.apply_dask_settings(self._folder)
             if self._has_forkserver:
-                use_running_forkserver()
+                dask_internals.use_running_forkserver()
             self._workers = NodeWorkers(
-                self._folder,
-                self._plan,
-                self._node,
-                link,
-                gpus,
-                forks_workers(self._folder.request),
-                self._has_fast_network,
+                self._folder, self._plan, self._node, link, gpus, self._has_fast_network
             )
         except health.Unhealthy as error:
-            link.send("trouble", trouble="unhealthy", reason=str(error))
+            link.send(messages.NodeTrouble("unhealthy", str(error)))
         except _NotStaged as error:
-            link.send("trouble", trouble="broken", reason=str(error))
+            link.send(messages.NodeTrouble("broken", str(error)))
         except Exception as error:
             traceback.print_exc()
-            link.send("trouble", trouble="broken", reason=f"Dask cannot start in {sys.executable}: {error!r}")
+            link.send(messages.NodeTrouble("broken", f"Dask cannot start in {sys.executable}: {error!r}"))
 
     def _check(self) -> list[str]:
         request = self._folder.request
         health.check_scratch(self._scratch, is_new=self._node != self._plan.control_node)
         if request.interface and self._plan.interface_probe:
-            host, port = self._plan.interface_probe
-            self._has_fast_network = health.reaches(request.interface, (host, port))
+            self._has_fast_network = health.reaches(request.interface, self._plan.interface_probe)
         gpus = health.working_gpus(request.gpus) if request.gpus else []
         if request.health_check:
             health.run_health_check(request.health_check, self._plan.directory, self._node)

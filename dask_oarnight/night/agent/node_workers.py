@@ -5,21 +5,20 @@ import logging
 import os
 import sys
 import time
-import warnings
 from contextlib import suppress
 from pathlib import Path
 
 import dask.config
-import distributed.utils
 import psutil
 from distributed import Nanny
 from distributed.system import MEMORY_LIMIT
 
+from dask_oarnight import dask_internals
 from dask_oarnight.night.agent.preloads import Preloads
 from dask_oarnight.night.agent.sizing import WorkerSize, divide
-from dask_oarnight.night.common import joined, process
+from dask_oarnight.night.common import joined, messages, process
 from dask_oarnight.night.common.link import Link
-from dask_oarnight.night.common.plan import LOOPBACK, Plan
+from dask_oarnight.night.common.plan import LOOPBACK, Plan, forks_workers
 from dask_oarnight.options import variables
 from dask_oarnight.options.request import STOCK_WORKER
 from dask_oarnight.runs.folder import RunFolder
@@ -37,29 +36,13 @@ class _FailedStart(Exception):
     """A worker ended before it had joined the scheduler."""
 
 
-def use_running_forkserver() -> None:
-    """Keep Dask from importing, in this process too, all that the fork server has preloaded."""
-    dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
-    if hasattr(distributed.utils, "_forkserver_preload_set"):
-        distributed.utils._forkserver_preload_set = True
-    else:
-        warnings.warn("This version of Dask starts workers more slowly than it could.", stacklevel=1)
-
-
 class NodeWorkers:
     """Keeps up the workers that the supervisor wants on this node."""
 
     def __init__(
-        self,
-        folder: RunFolder,
-        plan: Plan,
-        node: str,
-        link: Link,
-        gpus: list[str],
-        fork: bool,
-        has_fast_network: bool,
+        self, folder: RunFolder, plan: Plan, node: str, link: Link, gpus: list[str], has_fast_network: bool
     ) -> None:
-        self._request, self._plan, self._link, self._fork = folder.request, plan, link, fork
+        self._request, self._plan, self._link = folder.request, plan, link
         self._is_interface_ours = folder.record.automatic_interface
         self._has_fast_network, self.uses_fast_network = has_fast_network, False
         self._security = dask_security(folder)
@@ -72,41 +55,42 @@ class NodeWorkers:
         sizes, notes = divide(self._request, cores, memory, gpus, is_control, folder.record.task_size)
         self._sizes = {worker_name(node, index): size for index, size in enumerate(sizes)}
         self._wanted: set[str] = set()
-        self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._running: dict[str, asyncio.Task[None]] = {}
         dask.config.set({"distributed.worker.http.routes": []})
-        # Workers that failed once. Dask's death_timeout also counts imports and preloads, so they go without.
-        self._unhurried: set[str] = set()
+        # Dask's death_timeout also counts imports and preloads, so these workers go without.
+        self._failed_once: set[str] = set()
         for words in notes:
-            link.send("note", text=words)
+            link.send(messages.Note(words))
         self._offer()
 
     def _offer(self) -> None:
-        workers = {name: [size.threads, size.memory] for name, size in self._sizes.items()}
-        self._link.send("offer", workers=workers, has_fast_network=self._has_fast_network)
+        workers = {name: (size.threads, size.memory) for name, size in self._sizes.items()}
+        self._link.send(messages.Offer(workers, self._has_fast_network))
 
     def keep_up(self, names: list[str], enforce: bool) -> None:
         self._wanted = set(names) & self._sizes.keys()
-        for name, keeper in self._keepers.items():
+        for name, task in self._running.items():
             if enforce and name not in self._wanted:
-                keeper.cancel()
+                task.cancel()
         # Each on its own, so that one failed start takes no other down.
         for name in self._wanted:
-            self._start_keeper(name)
+            self._start(name)
 
-    def _start_keeper(self, name: str) -> None:
-        if name in self._wanted and name not in self._keepers:
-            self._keepers[name] = keeper = asyncio.create_task(self._keep(name))
-            keeper.add_done_callback(lambda _: self._on_keeper_done(name))
+    def _start(self, name: str) -> None:
+        if name in self._wanted and name not in self._running:
+            self._running[name] = task = asyncio.create_task(self._run(name))
+            task.add_done_callback(lambda _: self._on_worker_end(name))
 
-    def _on_keeper_done(self, name: str) -> None:
-        del self._keepers[name]
+    def _on_worker_end(self, name: str) -> None:
+        del self._running[name]
         # The pause lets the order that follows a deliberate retirement arrive.
-        asyncio.get_running_loop().call_later(1, self._start_keeper, name)
+        asyncio.get_running_loop().call_later(1, self._start, name)
 
-    async def _keep(self, name: str) -> None:
+    async def _run(self, name: str) -> None:
         began = time.monotonic()
         try:
-            await (self._run_nanny if self._fork else self._run_command)(name, self._sizes[name])
+            run = self._run_nanny if forks_workers(self._request) else self._run_command
+            await run(name, self._sizes[name])
         except Exception as error:
             logger.exception("Worker %s failed", name)
             if isinstance(error, _FailedStart) and self._deserves_another_start(name, error, began):
@@ -118,15 +102,15 @@ class NodeWorkers:
             if self._sizes:
                 self._offer()
             else:
-                self._link.send("trouble", trouble="broken", reason=f"its workers fail with {error!r}")
+                self._link.send(messages.NodeTrouble("broken", f"its workers fail with {error!r}"))
 
     def _deserves_another_start(self, name: str, error: _FailedStart, began: float) -> bool:
-        if name in self._unhurried:
-            return "Timed out trying to connect" in str(error)
-        self._unhurried.add(name)
+        if name in self._failed_once:
+            return dask_internals.is_connect_timeout(error)
+        self._failed_once.add(name)
         if time.monotonic() - began >= self._request.death_timeout:
             words = "A worker took longer than death_timeout to start. It was started again, with no limit."
-            self._link.send("note", text=words)
+            self._link.send(messages.Note(words))
         return True
 
     def _environment(self, size: WorkerSize) -> dict[str, str]:
@@ -157,9 +141,9 @@ class NodeWorkers:
             dashboard=False,
             dashboard_address=f"{LOOPBACK}:0",
         )
-        if name not in self._unhurried:
+        if name not in self._failed_once:
             # Only the worker gets it: a nanny that times out leaves its half-started process behind.
-            nanny.worker_kwargs["death_timeout"] = self._request.death_timeout
+            dask_internals.limit_worker_start(nanny, self._request.death_timeout)
         try:
             try:
                 await nanny
@@ -167,7 +151,7 @@ class NodeWorkers:
                 raise _FailedStart(f"{error} {error.__cause__}") from error
             await nanny.finished()
         finally:
-            with suppress(Exception):
+            with suppress(Exception):  # It must not hide why the worker ended.
                 await asyncio.shield(nanny.close(timeout=2))
 
     def _command(self, name: str, size: WorkerSize) -> tuple[list[str], dict[str, str]]:
@@ -191,7 +175,7 @@ class NodeWorkers:
         extra = variables.split(" ".join(request.worker_extra_args))
         preload_flags, settings = self._preloads({word.partition("=")[0] for word in extra})
         words += [*preload_flags, *extra]
-        if name in self._unhurried:
+        if name in self._failed_once:
             words += ["--death-timeout", str(_A_YEAR)]
         environment = os.environ | self._environment(size) | {"PYTHONPATH": os.pathsep.join(sys.path)}
         # These variables would win over the settings that are passed on, which already hold their values.
@@ -202,7 +186,7 @@ class NodeWorkers:
         }
         environment["DASK_DISTRIBUTED__WORKER__HTTP__ROUTES"] = "[]"
         with dask.config.set(settings):
-            environment["DASK_INTERNAL_INHERIT_CONFIG"] = dask.config.serialize(dask.config.config)
+            environment |= dask_internals.settings_as_environment()
         return [sys.executable, "-m", request.worker_command, self._plan.scheduler, *words], environment
 
     def _preloads(self, user_flags: set[str]) -> tuple[list[str], dict[str, object]]:
@@ -237,7 +221,7 @@ class NodeWorkers:
         try:
             code = await worker.wait()
         finally:
-            with suppress(ProcessLookupError):
+            with suppress(ProcessLookupError):  # It has ended already.
                 worker.terminate()
                 with suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(worker.wait(), 3)
@@ -249,9 +233,9 @@ class NodeWorkers:
             raise _FailedStart from failure
         if not self._request.nanny:
             raise failure
-        self._unhurried.add(name)
+        self._failed_once.add(name)
 
     async def close(self) -> None:
         self.keep_up([], enforce=True)
-        if self._keepers:
-            await asyncio.wait(list(self._keepers.values()), timeout=5)
+        if self._running:
+            await asyncio.wait(list(self._running.values()), timeout=5)

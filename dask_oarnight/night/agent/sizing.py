@@ -60,7 +60,8 @@ def divide(
     if processes > cores:
         notes.append(f"processes={processes} is more than a node's {cores} cores: they share them.")
     base, spare = divmod(max(slots, processes), processes)
-    return [WorkerSize(base + (index < spare), memory // processes) for index in range(processes)], notes
+    threads = [base + 1 if index < spare else base for index in range(processes)]
+    return [WorkerSize(number, memory // processes) for number in threads], notes
 
 
 @dataclass(frozen=True)

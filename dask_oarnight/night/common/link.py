@@ -4,16 +4,15 @@ Files would not do: NFS can hide a new one for a minute, and cannot tell that a 
 """
 
 import asyncio
-import json
 import socket
 import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
 
-Message = dict[str, Any]
+from dask_oarnight.night.common.messages import Answer, Message, decode
+
 LONGEST_MESSAGE = 2**24
 # The kernel probes a silent peer, so a loaded node is not taken for a dead one. It gives up in 30 s.
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 30_000}
@@ -29,35 +28,32 @@ def tls(certificate: Path, server: bool = False) -> ssl.SSLContext:
     return context
 
 
-def _encode(op: str, details: Message) -> bytes:
-    return json.dumps({"op": op, **details}).encode() + b"\n"
-
-
 class Link:
+    """One end of a link, in an event loop."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.reader, self.writer = reader, writer
         connection = writer.get_extra_info("socket")
-        with suppress(OSError, AttributeError):
+        with suppress(OSError, AttributeError):  # Only Linux has all of these options.
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for name, value in _KEEPALIVE.items():
                 connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
     @classmethod
-    async def open(cls, address: list[Any], certificate: Path) -> "Link":
+    async def open(cls, address: tuple[str, int], certificate: Path) -> "Link":
         host, port = address
         return cls(*await asyncio.open_connection(host, port, ssl=tls(certificate), limit=LONGEST_MESSAGE))
 
-    def send(self, op: str, **details: Any) -> None:
+    def send(self, message: Message) -> None:
         if not self.writer.is_closing():
-            self.writer.write(_encode(op, details))
+            self.writer.write(message.encode())
 
-    async def receive(self) -> Message | None:
+    async def receive(self, expected: type[Answer] | None = None) -> Message | None:
         """The next message, or None once the peer is gone."""
         try:
-            message: Message = json.loads(await self.reader.readline())
+            return decode(await self.reader.readline(), expected)
         except (OSError, ValueError):
             return None
-        return message
 
     async def __aiter__(self) -> AsyncIterator[Message]:
         while message := await self.receive():
@@ -67,7 +63,7 @@ class Link:
         """Carry raw bytes both ways between this link and another stream, until either ends."""
 
         async def pump(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
-            with suppress(OSError):
+            with suppress(OSError):  # A broken stream has ended too.
                 while chunk := await source.read(2**16):
                     sink.write(chunk)
                     await sink.drain()
@@ -79,15 +75,15 @@ class Link:
 class BlockingLink:
     """For the user's processes, whose event loop, if they have one, is not ours."""
 
-    def __init__(self, address: list[Any], certificate: Path) -> None:
-        connection = socket.create_connection((address[0], address[1]), timeout=30)
+    def __init__(self, address: tuple[str, int], certificate: Path) -> None:
+        connection = socket.create_connection(address, timeout=30)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = tls(certificate).wrap_socket(connection)
         self._socket.settimeout(None)
 
-    def send(self, op: str, **details: Any) -> None:
-        self._socket.sendall(_encode(op, details))
+    def send(self, message: Message) -> None:
+        self._socket.sendall(message.encode())
 
-    def __iter__(self) -> Iterator[Message]:
+    def receive_all(self, expected: type[Answer] | None = None) -> Iterator[Message]:
         with self._socket, self._socket.makefile("rb") as lines:
-            yield from map(json.loads, lines)
+            yield from (decode(line, expected) for line in lines)

@@ -5,13 +5,12 @@ import socket
 import sys
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from dask_oarnight.backends.base import Allocation
 from dask_oarnight.errors import OARNightError
 from dask_oarnight.options import variables
-from dask_oarnight.options.request import Request
-from dask_oarnight.runs import files
+from dask_oarnight.options.request import STOCK_WORKER, Request
+from dask_oarnight.runs import files, typed_json
 from dask_oarnight.runs.folder import RunFolder
 
 LOOPBACK = "127.0.0.1"
@@ -19,17 +18,21 @@ LOOPBACK = "127.0.0.1"
 
 @dataclass(frozen=True)
 class Plan:
+    """The content of an attempt's ``plan.json``."""
+
     code_version: int
     # The folder, under the run's results, that this attempt reads and writes.
     results: str
     # When the clean stop begins.
     deadline: float
-    supervisor: list[Any]
+    # Addresses.
+    supervisor: tuple[str, int]
     scheduler: str
     control_node: str
     control_scratch: str
     # Cores and memory granted, by node.
-    nodes: dict[str, list[Any]]
+    nodes: dict[str, tuple[int, int | None]]
+    # The script's working directory.
     directory: str
     # Where nodes try the interface that we chose, if there is one to try.
     interface_probe: tuple[str, int] | None = None
@@ -39,21 +42,28 @@ class Plan:
 
     @classmethod
     def read(cls, folder: RunFolder, attempt: int) -> "Plan":
-        return cls(**files.read_json(folder.plan(attempt)))
+        return typed_json.load(cls, files.read_json(folder.plan(attempt)))
+
+
+def forks_workers(request: Request) -> bool:
+    """Otherwise each worker is a command line, which starts more slowly but can take any argument."""
+    return request.nanny and request.worker_command == STOCK_WORKER and not request.worker_extra_args
 
 
 def own_address(allocation: Allocation, frontend: str | None) -> str:
     """This node's address as its peers see it. Debian resolves a host's own name to loopback."""
     if frontend is None:
         return LOOPBACK
-    with suppress(OSError):
-        if not (address := socket.gethostbyname(allocation.here)).startswith("127."):
+    with suppress(OSError):  # A name that does not resolve is no better.
+        address = socket.gethostbyname(allocation.here)
+        if not address.startswith("127."):
             return address
     for peer in [*(node.name for node in allocation.nodes[:3]), frontend]:
         # Connecting a datagram socket sends nothing: it only picks the route.
         with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
             probe.connect((peer, 9))
-            if not (address := probe.getsockname()[0]).startswith("127."):
+            address = probe.getsockname()[0]
+            if not address.startswith("127."):
                 return str(address)
     return LOOPBACK
 

@@ -44,7 +44,8 @@ class _FrozenPathHook:
 
     def __call__(self, entry: str) -> Any:
         live = os.path.realpath(entry or ".")
-        if (frozen := self._snapshot.frozen(live)) != live and os.path.isdir(frozen):
+        frozen = self._snapshot.frozen(live)
+        if frozen != live and os.path.isdir(frozen):
             for hook in sys.path_hooks:
                 if getattr(hook, "__module__", None) == FileFinder.__module__:
                     return hook(frozen)
@@ -91,6 +92,8 @@ def hush_closed_connections() -> None:
 
 
 class _Log(io.FileIO):
+    """Output that a full disk drops."""
+
     def write(self, data: Any) -> int:
         try:
             return super().write(data)

@@ -12,6 +12,8 @@ _CHANCE = 1e-5
 
 @dataclass(eq=False)
 class Failure:
+    """One try of a task that failed."""
+
     worker: str
     kind: str
     cause: str
@@ -27,6 +29,8 @@ class Failure:
 
 @dataclass
 class _Streak:
+    """Confirmed failures of one kind of task in one place. A success there breaks it."""
+
     strikes: int = 0
     broken: bool = False
 
@@ -53,7 +57,8 @@ class FaultDetector:
             node = node_of(worker)
             self._successes[kind][node] += 1
             for place in (worker, node):
-                if streak := self._streaks.pop((place, kind), None):
+                streak = self._streaks.pop((place, kind), None)
+                if streak:
                     streak.broken = True
 
     def confirm(self, failure: Failure) -> int:

@@ -5,15 +5,17 @@ import gc
 import os
 from collections.abc import Coroutine
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from distributed import Scheduler, SchedulerPlugin
 from distributed.core import Status
 
-from dask_oarnight.night.common import process
+from dask_oarnight import dask_internals
+from dask_oarnight.night.common import messages, process
 from dask_oarnight.night.common.link import Link
 from dask_oarnight.night.common.plan import LOOPBACK, Plan
-from dask_oarnight.night.scheduler import dashboard, node_names
+from dask_oarnight.night.scheduler import dashboard
 from dask_oarnight.night.scheduler.recorder import Recorder
 from dask_oarnight.night.scheduler.reroute import Rerouter
 from dask_oarnight.runs.folder import RunFolder
@@ -45,40 +47,47 @@ async def _serve(folder: RunFolder, attempt: int, plan: Plan) -> None:
         dashboard_address=f"{LOOPBACK}:{port}",
         **options,
     )
-    # A script may work alone for hours between two computations.
-    scheduler.idle_timeout = None
-    takes_node_names = node_names.install(scheduler)
+    # The job ends with the script, which may work alone for hours, or call client.shutdown() and go on.
+    dask_internals.stay_open(scheduler)
+    dask_internals.accept_names(scheduler, partial(workers_of_node, scheduler))
     token = folder.dashboard_token.read_text()
-    guarded = dashboard.guard(scheduler, token, given.get("http_prefix") or "/", given.get("dashboard", True))
-    # The job ends with the script, not with one of its client.shutdown() calls.
-    scheduler.handlers["terminate"] = lambda **_: None
+    pages = dashboard.protect(scheduler, token, given.get("http_prefix") or "/", given.get("dashboard", True))
     try:
         await scheduler
     except RuntimeError as error:
         # The run's account quotes our last line, and Dask's own names no cause.
         raise error.__cause__ or error from None
     link = await Link.open(plan.supervisor, folder.certificate)
-    recorder = Recorder(scheduler, folder.attempt(attempt))
-    liaison = _Liaison(scheduler, link)
-    rerouter = Rerouter(scheduler, folder.request.retry_elsewhere, liaison.retire)
-    for plugin in (recorder, liaison, rerouter):
+    recorder = Recorder(scheduler, folder, attempt)
+    orders = _SupervisorPlugin(scheduler, link)
+    rerouter = Rerouter(scheduler, folder.request.retry_elsewhere, orders.retire)
+    for plugin in (recorder, orders, rerouter):
         scheduler.add_plugin(plugin)
-    link.send("scheduler", dashboard={"port": scheduler.http_server.port, "path": guarded} if guarded else {})
-    if not rerouter.install():
-        link.send("note", text="With this version of Dask, a failed task cannot be tried on another node.")
-    if not takes_node_names:
-        link.send("note", text="With this version of Dask, workers=[...] cannot take the name of a node.")
-    liaison.spawn(recorder.record())
-    liaison.spawn(_exit_when_closed(scheduler))
+    rerouter.install()
+    link.send(messages.SchedulerGreeting(pages))
+    for words in dask_internals.fallbacks:
+        link.send(messages.Note(words))
+    orders.spawn(recorder.record())
+    orders.spawn(_exit_when_closed(scheduler))
     async for message in link:
-        if message["op"] == "stop":
-            liaison.spawn(liaison.stop_workers(message["patience"]))
-        elif message["op"] == "drop":
-            liaison.spawn(liaison.drop(message["node"]))
-        elif message["op"] == "flush":
-            await recorder.finish(await liaison.ask_workers("oarnight_reused", timeout=1))
-            link.send("flushed")
+        match message:
+            case messages.Stop(patience):
+                orders.spawn(orders.stop_workers(patience))
+            case messages.DropNode(node):
+                orders.spawn(orders.drop(node))
+            case messages.Flush():
+                await recorder.finish(sum(await orders.ask_workers(messages.CountReused(), timeout=1)))
+                link.send(messages.Flushed())
     os._exit(0)
+
+
+def workers_of_node(scheduler: Scheduler, name: str) -> set[str]:
+    """Their addresses. The node may be named with or without its domain."""
+    nodes = {address: node_of(worker.name) for address, worker in scheduler.workers.items()}
+    short = name.partition(".")[0]
+    return {
+        address for address, node in nodes.items() if node in (name, short) or node.startswith(f"{name}.")
+    }
 
 
 async def _exit_when_closed(scheduler: Scheduler) -> None:
@@ -87,23 +96,24 @@ async def _exit_when_closed(scheduler: Scheduler) -> None:
     os._exit(1)
 
 
-class _Liaison(SchedulerPlugin):
+class _SupervisorPlugin(SchedulerPlugin):
     """Tells the supervisor about workers, and carries out its orders."""
 
-    name = "oarnight-liaison"
+    name = "oarnight-supervisor"
 
     def __init__(self, scheduler: Scheduler, link: Link) -> None:
         self._scheduler, self._link = scheduler, link
-        self._names: dict[str, Any] = {}
+        self._names: dict[str, str] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._stopping = False
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
-        self._names[worker] = scheduler.workers[worker].name
+        self._names[worker] = str(scheduler.workers[worker].name)
         self.spawn(self._announce(worker))
 
     async def _announce(self, worker: str) -> None:
@@ -111,14 +121,12 @@ class _Liaison(SchedulerPlugin):
         while (state := self._scheduler.workers.get(worker)) and state.status == Status.init:
             await asyncio.sleep(0.01)
         if state:
-            self._link.send("joined", worker=state.name)
+            self._link.send(messages.WorkerJoined(str(state.name)))
             if self._stopping:
-                await self._scheduler.broadcast(
-                    msg={"op": "oarnight_stop"}, workers=[worker], on_error="ignore"
-                )
+                await self._ask(worker, messages.StopTasks())
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
-        self._link.send("left", worker=self._names.pop(worker, None))
+        self._link.send(messages.WorkerLeft(self._names.pop(worker, None)))
 
     def _workers_on(self, node: str) -> list[str]:
         return [address for address, name in self._names.items() if node_of(name) == node]
@@ -130,29 +138,31 @@ class _Liaison(SchedulerPlugin):
 
     def retire(self, node: str, reason: str) -> None:
         async def move_results_away() -> None:
-            with suppress(asyncio.TimeoutError):
+            with suppress(asyncio.TimeoutError):  # What was not moved is computed again.
                 await asyncio.wait_for(
                     self._scheduler.retire_workers(self._workers_on(node), close_workers=True), 120
                 )
             await self.drop(node)
-            self._link.send("retired", node=node)
+            self._link.send(messages.NodeRetired(node))
 
-        self._link.send("faulty", node=node, reason=reason)
+        self._link.send(messages.NodeFaulty(node, reason))
         self.spawn(move_results_away())
 
-    async def ask_workers(self, op: str, timeout: float | None = None, **details: Any) -> dict[str, Any]:
-        """The answers that come in time, by address."""
-        asked = [
-            asyncio.create_task(
-                self._scheduler.broadcast(msg={"op": op, **details}, workers=[address], on_error="ignore")
-            )
-            for address in self._scheduler.workers
-        ]
-        answered = (await asyncio.wait(asked, timeout=timeout))[0] if asked else ()
-        return {address: answer for task in answered for address, answer in task.result().items()}
+    async def _ask(self, address: str, message: messages.Message) -> list[int]:
+        """The worker's reply, or nothing if it is gone."""
+        replies = await self._scheduler.broadcast(msg=message.to_json(), workers=[address], on_error="ignore")
+        return list(replies.values())
+
+    async def ask_workers(self, message: messages.Message, timeout: float | None = None) -> list[int]:
+        """The replies that come in time."""
+        asked = [asyncio.create_task(self._ask(address, message)) for address in self._scheduler.workers]
+        if asked:
+            await asyncio.wait(asked, timeout=timeout)
+        return [reply for task in asked if task.done() for reply in task.result()]
 
     async def stop_workers(self, patience: float) -> None:
         self._stopping = True
-        self._link.send("heard", callbacks=sum((await self.ask_workers("oarnight_stop")).values()))
-        await self.ask_workers("oarnight_drain", patience=patience)
-        self._link.send("drained")
+        callbacks = await self.ask_workers(messages.StopTasks())
+        self._link.send(messages.Heard(sum(callbacks)))
+        await self.ask_workers(messages.DrainTasks(patience))
+        self._link.send(messages.Drained())

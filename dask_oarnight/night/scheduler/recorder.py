@@ -15,6 +15,8 @@ from distributed import Scheduler, SchedulerPlugin
 from dask_oarnight.errors import DamagedRun
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.metrics import ErrorGroup, Metrics
+from dask_oarnight.runs.progress import Progress
 from dask_oarnight.runs.worker_names import node_of
 
 _MOST_POINTS, _MOST_KINDS, _MOST_ERRORS = 240, 100, 30
@@ -69,18 +71,24 @@ class Tally:
         if key not in self._held:
             outcome = self._forgotten.pop(key, None)
             self._held[key] = outcome or "pending"
-            self.total[kind] += outcome is None
+            if outcome is None:
+                self.total[kind] += 1
 
     def end(self, key: Key, kind: str, outcome: str) -> None:
         self.add(key, kind)
         before = self._held[key]
         if before not in (outcome, "memory"):
             self._held[key] = outcome
-            self.done[kind] += outcome == "memory"
-            self.failed += (outcome == "erred") - (before == "erred")
+            if before == "erred":
+                self.failed -= 1
+            if outcome == "memory":
+                self.done[kind] += 1
+            else:
+                self.failed += 1
 
     def forget(self, key: Key) -> None:
-        if outcome := self._held.pop(key, None):
+        outcome = self._held.pop(key, None)
+        if outcome:
             self._forgotten[key] = outcome
             if len(self._forgotten) > _MOST_FORGOTTEN:
                 self._forgotten.popitem(last=False)
@@ -91,16 +99,16 @@ class Recorder(SchedulerPlugin):
 
     name = "oarnight-recorder"
 
-    def __init__(self, scheduler: Scheduler, directory: Path) -> None:
-        self._scheduler, self._directory = scheduler, directory
+    def __init__(self, scheduler: Scheduler, folder: RunFolder, attempt: int) -> None:
+        self._scheduler, self._folder, self._attempt = scheduler, folder, attempt
         self._start = time.time()
         self._series = Series()
         self._tally = Tally()
         self._seconds: defaultdict[str, float] = defaultdict(float)
-        self._errors: dict[str, dict[str, Any]] = {}
-        self._results = {"saved": 0, "reused": 0}
+        self._errors: dict[str, ErrorGroup] = {}
+        self._saved = self._reused = 0
         self._peak_memory = 0.0
-        self._last_progress: dict[str, Any] = {}
+        self._last_progress: Progress | None = None
         self._writing = asyncio.Lock()
 
     def transition(self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
@@ -129,13 +137,8 @@ class Recorder(SchedulerPlugin):
         cause = message.partition("(")[0][:80] + (" in {1}, line {0}".format(*places[-1]) if places else "")
         if cause not in self._errors and len(self._errors) >= _MOST_ERRORS:
             cause = OTHER
-        example = {
-            "count": 0,
-            "kind": self._kind(key),
-            "message": message[:500],
-            "traceback": traceback[-2000:],
-        }
-        self._errors.setdefault(cause, example)["count"] += 1
+        example = ErrorGroup(0, self._kind(key), message[:500], traceback[-2000:])
+        self._errors.setdefault(cause, example).count += 1
 
     def sample(self, now: float) -> None:
         totals: defaultdict[str, list[float]] = defaultdict(lambda: [0.0] * 5)
@@ -159,29 +162,24 @@ class Recorder(SchedulerPlugin):
             values[f"memory {node}"] = used / available
         self._series.add(now - self._start, values)
 
-    def progress(self) -> dict[str, Any]:
+    def progress(self) -> Progress:
         done = self._tally.done
         planned: Counter[str] = Counter(self._scheduler.get_metadata([PLANNED], {}))
         total = self._tally.total | planned
-        return {
-            "done": done.total(),
-            "failed": self._tally.failed,
-            "total": total.total(),
-            **self._results,
-            "kinds": {kind: [done[kind], number] for kind, number in total.most_common(8)},
-        }
+        kinds = {kind: (done[kind], number) for kind, number in total.most_common(8)}
+        return Progress(total.total(), done.total(), self._tally.failed, self._saved, self._reused, kinds)
 
-    def metrics(self) -> dict[str, Any]:
-        return {
-            "start": self._start,
-            "end": time.time(),
-            "step": self._series.step,
-            "series": self._series.to_json(),
-            "kinds": {kind: [number, self._seconds[kind]] for kind, number in (+self._tally.done).items()},
-            "errors": self._errors,
-            "reused": self._results["reused"],
-            "peak_memory": self._peak_memory,
-        }
+    def metrics(self) -> Metrics:
+        return Metrics(
+            start=self._start,
+            end=time.time(),
+            step=self._series.step,
+            series=self._series.to_json(),
+            kinds={kind: (number, self._seconds[kind]) for kind, number in self._tally.done.items()},
+            errors=self._errors,
+            reused=self._reused,
+            peak_memory=self._peak_memory,
+        )
 
     async def record(self) -> None:
         seconds = 0
@@ -193,27 +191,26 @@ class Recorder(SchedulerPlugin):
             await asyncio.sleep(1)
             seconds += 1
 
-    async def finish(self, reused: dict[str, int]) -> None:
-        """``reused`` is each worker's own count, which holds even if the disk is full."""
-        self._results["reused"] = max(self._results["reused"], sum(reused.values()))
+    async def finish(self, reused: int) -> None:
+        """``reused`` is the workers' own count, which holds even if the disk is full."""
+        self._reused = max(self._reused, reused)
         self.sample(time.time())
         await self._write(with_metrics=True)
 
-    def _count_results(self) -> dict[str, int]:
-        with suppress(OSError, DamagedRun):
-            saved, reused = RunFolder(self._directory.parents[1]).result_counts(int(self._directory.name))
-            return {"saved": saved, "reused": reused}
-        return {}
-
     async def _write(self, with_metrics: bool) -> None:
+        """Files are used in a thread: a slow file server must not stall the scheduler."""
         async with self._writing:
             if with_metrics:
-                for name, number in (await asyncio.to_thread(self._count_results)).items():
-                    self._results[name] = max(self._results[name], number)
-            contents = {"metrics.json": self.metrics()} if with_metrics else {}
-            if (progress := self.progress()) != self._last_progress:
-                contents["progress.json"] = self._last_progress = progress
-            for name, content in contents.items():
-                # In a thread: a slow file server must not stall the scheduler.
-                with suppress(OSError):
-                    await asyncio.to_thread(files.publish, self._directory / name, json.dumps(content))
+                with suppress(OSError, DamagedRun):  # The last counts stand.
+                    saved, reused = await asyncio.to_thread(self._folder.result_counts, self._attempt)
+                    self._saved, self._reused = max(self._saved, saved), max(self._reused, reused)
+                await _publish(self._folder.metrics(self._attempt), self.metrics())
+            progress = self.progress()
+            if progress != self._last_progress:
+                self._last_progress = progress
+                await _publish(self._folder.progress_file(self._attempt), progress)
+
+
+async def _publish(path: Path, content: Metrics | Progress) -> None:
+    with suppress(OSError):  # The figures are not worth failing for.
+        await asyncio.to_thread(files.publish, path, json.dumps(content, default=vars))

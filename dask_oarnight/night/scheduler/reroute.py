@@ -1,8 +1,4 @@
-"""Tries a failed task on other nodes, and retires a node whose failures others do not share.
-
-No supported hook of Dask can do this, so this module wraps the scheduler's private "task-erred" handler
-and edits the task's restrictions.
-"""
+"""Tries a failed task on other nodes, and retires a node whose failures others do not share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,20 +8,24 @@ from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
 from distributed.scheduler import TaskState
 
+from dask_oarnight import dask_internals
+from dask_oarnight.dask_internals import Restrictions
 from dask_oarnight.night.scheduler.fault_detector import Failure, FaultDetector
 from dask_oarnight.runs.worker_names import node_of
-
-_RESTRICTIONS = ("worker_restrictions", "host_restrictions", "loose_restrictions")
 
 
 @dataclass
 class _Detour:
+    """A task that has failed somewhere, and is being kept away from there."""
+
     # The user's own restrictions.
-    original: tuple[Any, ...]
+    original: Restrictions
     failures: list[Failure] = field(default_factory=list)
 
 
 class Rerouter(SchedulerPlugin):
+    """A task may try ``other_nodes`` more nodes. ``retire`` is called with a faulty node and the reason."""
+
     name = "oarnight-reroute"
 
     def __init__(self, scheduler: Scheduler, other_nodes: int, retire: Callable[[str, str], None]) -> None:
@@ -37,38 +37,24 @@ class Rerouter(SchedulerPlugin):
         # Thousands of tasks can bounce off one node. They share one set of the other nodes' workers.
         self._others: dict[frozenset[str], set[str]] = {}
 
-    def install(self) -> bool:
-        stock = self._scheduler.stream_handlers.get("task-erred")
-        if stock is None or not all(
-            hasattr(TaskState, name) for name in (*_RESTRICTIONS, "retries", "run_id")
-        ):
+    def install(self) -> None:
+        if self._other_nodes and not dask_internals.retry_failures(self._scheduler, self._on_failure):
             self._other_nodes = 0
+
+    def _on_failure(self, task: TaskState, address: str, error: str) -> bool:
+        name = self._names.get(address)
+        if not name:
             return False
-
-        def on_task_erred(key: Key, **message: Any) -> Any:
-            task, name = self._scheduler.tasks.get(key), self._names.get(message.get("worker", ""))
-            is_current = task and task.state == "processing" and task.run_id == message.get("run_id")
-            if is_current and name and not task.actor:
-                failure = self._detector.failed(
-                    name, task.prefix.name, str(message.get("exception_text"))[:200]
-                )
-                if self._divert(task, failure):
-                    task.retries += 1
-            return stock(key=key, **message)
-
-        if self._other_nodes:
-            self._scheduler.stream_handlers["task-erred"] = on_task_erred
-        return True
+        return self._divert(task, self._detector.failed(name, task.prefix.name, error[:200]))
 
     def _divert(self, task: TaskState, failure: Failure) -> bool:
-        original = tuple(getattr(task, name) for name in _RESTRICTIONS)
-        detour = self._detours.setdefault(task.key, _Detour(original))
+        detour = self._detours.setdefault(task.key, _Detour(Restrictions.of(task)))
         detour.failures.append(failure)
         return self._steer(task, detour)
 
     def _steer(self, task: TaskState, detour: _Detour) -> bool:
         """Restrict the task to the nodes that it may use and has not failed on, if any are left."""
-        self._restrict(task, detour.original)
+        detour.original.apply(task)
         if len(detour.failures) > self._other_nodes:
             return False
         avoided = frozenset(failure.node for failure in detour.failures)
@@ -77,21 +63,11 @@ class Rerouter(SchedulerPlugin):
             self._others[avoided] = {
                 address for address, name in self._names.items() if node_of(name) not in shunned
             }
-        allowed = self._others[avoided]
-        if (valid := self._scheduler.valid_workers(task)) is not None:
-            preferred = allowed & {worker.address for worker in valid}
-            allowed = preferred or (
-                allowed if task.loose_restrictions and not task.resource_restrictions else set()
-            )
+        allowed = dask_internals.permitted_workers(self._scheduler, task, self._others[avoided])
         if allowed:
             # Strictly: with a loose restriction, the idle bad node would steal the task back.
-            self._restrict(task, (allowed, None, False))
+            Restrictions(allowed).apply(task)
         return bool(allowed)
-
-    @staticmethod
-    def _restrict(task: TaskState, restrictions: tuple[Any, ...]) -> None:
-        for name, value in zip(_RESTRICTIONS, restrictions, strict=True):
-            setattr(task, name, value)
 
     def _steer_all(self) -> None:
         self._others.clear()
@@ -105,12 +81,14 @@ class Rerouter(SchedulerPlugin):
 
     def log_event(self, topic: str, msg: Any) -> None:
         """Unlike ``remove_worker``, this event comes before the worker's tasks are placed again."""
-        if topic != "all" or not isinstance(msg, dict) or msg.get("action") != "remove-worker":
+        removed = dask_internals.removed_worker(topic, msg)
+        if not removed:
             return
-        name = self._names.pop(msg["worker"], "")
+        address, interrupted = removed
+        name = self._names.pop(address, "")
         self._steer_all()
-        tasks = [self._scheduler.tasks[key] for key in msg["processing-tasks"]]
-        if tasks and self._other_nodes and not msg.get("expected"):
+        tasks = [self._scheduler.tasks[key] for key in interrupted]
+        if tasks and self._other_nodes:
             death = self._detector.failed(name, tasks[0].prefix.name, "the worker died")
             for task in tasks:
                 self._divert(task, death)
@@ -120,14 +98,16 @@ class Rerouter(SchedulerPlugin):
             return
         task, detour = self._scheduler.tasks.get(key), self._detours.pop(key, None)
         if task and detour:
-            self._restrict(task, detour.original)
-        if task and finish == "memory" and (name := self._names.get(kwargs.get("worker", ""))):
+            detour.original.apply(task)
+        name = self._names.get(kwargs.get("worker", ""))
+        if task and name and finish == "memory":
             self._detector.succeeded(name, task.prefix.name)
             for failure in detour.failures if detour else ():
-                if failure.node != node_of(name) and (strikes := self._detector.confirm(failure)):
-                    self._condemn(failure, strikes)
+                strikes = 0 if failure.node == node_of(name) else self._detector.confirm(failure)
+                if strikes:
+                    self._retire_node(failure, strikes)
 
-    def _condemn(self, failure: Failure, strikes: int) -> None:
+    def _retire_node(self, failure: Failure, strikes: int) -> None:
         # A node that kills its workers may have none at this moment.
         others = set(map(node_of, self._names.values())) - self._retired - {failure.node}
         if others and failure.node not in self._retired:

@@ -2,18 +2,19 @@
 
 import asyncio
 import os
-import pickle
 import time
 import warnings
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 from dask.utils import parse_timedelta
 from distributed import Client, Security, Worker, WorkerPlugin
 from distributed.core import rpc
 
-from dask_oarnight import text
+from dask_oarnight import dask_internals, text
 from dask_oarnight.night.context import Session, session
 from dask_oarnight.runs.tls import dask_security
 
@@ -26,17 +27,16 @@ def warn(own: Session, words: str) -> None:
 async def wait_for_workers(own: Session, number: int, timeout: float | str | None) -> None:
     """Wait for ``number`` workers, or for as many as will ever come."""
     give_up = time.monotonic() + (parse_timedelta(timeout) if timeout else float("inf"))
-    while (node_table := await asyncio.to_thread(own.ask, "roster"))["connected"] < min(
-        number, node_table["expected"]
-    ):
+    while True:
+        roster = await asyncio.to_thread(own.roster)
+        if roster.connected >= min(number, roster.expected):
+            break
         if time.monotonic() > give_up:
-            raise TimeoutError(f"Only {node_table['connected']}/{number} workers arrived after {timeout}")
+            raise TimeoutError(f"Only {roster.connected}/{number} workers arrived after {timeout}")
         await asyncio.sleep(0.1)
-    if node_table["connected"] < number:
-        warn(
-            own,
-            f"The script waits for {text.count(number, 'worker')}, but goes on with the {node_table['connected']} it has.",
-        )
+    if roster.connected < number:
+        wanted = text.count(number, "worker")
+        warn(own, f"The script waits for {wanted}, but goes on with the {roster.connected} it has.")
 
 
 class _ChangeDirectory(WorkerPlugin):
@@ -73,32 +73,29 @@ async def share_directory(own: Session) -> None:
             return
         arguments = dask_security(own.folder).get_connection_args("client")
         async with rpc(own.plan.scheduler, connection_args=arguments) as scheduler:
-            plugin = pickle.dumps(_ChangeDirectory(directory))
-            await scheduler.register_worker_plugin(plugin=plugin, name="oarnight-directory", idempotent=False)
+            await dask_internals.register_worker_plugin(
+                scheduler, _ChangeDirectory(directory), "oarnight-directory"
+            )
         _shared_directory = directory
     except OSError as error:
         own.note(f"Some workers may not have followed the script to its working directory: {error}")
 
 
-_stock_wait_for_workers = Client.wait_for_workers
-
-
 def _wait_for_granted_workers(client: Client, n_workers: int, timeout: float | None = None) -> Any:
-    own = session()
-    if own and client.cluster is None and client.scheduler and client.scheduler.address == own.plan.scheduler:
-        return client.sync(wait_for_workers, own, n_workers, timeout)
-    return _stock_wait_for_workers(client, n_workers, timeout)
+    return client.sync(wait_for_workers, session(), n_workers, timeout)
 
 
-def security_for(info: dict[str, Any]) -> Security | None:
+def security_for(info: Mapping[str, str]) -> Security | None:
     """Dask calls this for each ``Client`` that is given an address and no credentials."""
     own = session()
     if not own or info["address"] != own.plan.scheduler:
         return None
-    own.ask("roster")  # It is answered once the nodes are at work.
+    own.roster()  # It is answered once the nodes are at work.
     # In a thread, since this one may have an event loop of its own.
     with ThreadPoolExecutor(1) as thread:
         thread.submit(asyncio.run, share_directory(own)).result()
     # Dask's own method would wait until morning for a node that was not granted.
-    Client.wait_for_workers = _wait_for_granted_workers
+    client = dask_internals.client_being_built()
+    if client is not None:
+        client.wait_for_workers = MethodType(_wait_for_granted_workers, client)
     return dask_security(own.folder)

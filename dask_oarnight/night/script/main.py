@@ -9,13 +9,12 @@ import threading
 import time
 import traceback
 import types
-from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 
 from dask_oarnight.night.common import process
 from dask_oarnight.night.common.plan import Plan
-from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.script_error import ScriptError
 
 _EXIT_GRACE = 3
 
@@ -46,8 +45,7 @@ def run_script(folder: RunFolder, attempt: int) -> None:
             frames = frames.tb_next
         lines = "".join(traceback.format_exception(type(error), error, frames))
         summary = " ".join(f"{type(error).__name__}: {error}".removesuffix(": ").split())[:300]
-        with suppress(OSError):
-            files.publish_json(folder.script_error(attempt), {"summary": summary, "traceback": lines})
+        ScriptError(summary, lines).write(folder, attempt)
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         _leave_threads_behind(1)
         sys.exit(1)

@@ -1,13 +1,15 @@
 """What ``cluster.scheduler`` and ``cluster.workers`` hold: the real ones run in other processes."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from types import SimpleNamespace
 from typing import Any
 
 from distributed.core import Status
 from distributed.deploy.spec import ProcessInterface
+from distributed.objects import SchedulerInfo
 
+from dask_oarnight.night.common.messages import Roster, Scale
 from dask_oarnight.night.context import Session
 from dask_oarnight.night.script import attach
 
@@ -15,19 +17,19 @@ from dask_oarnight.night.script import attach
 class SchedulerStandIn(ProcessInterface):
     """Stands for the supervisor's scheduler, which this process neither starts nor stops."""
 
-    def __init__(self, own: Session | None, identity: Callable[[], Mapping[str, Any]]) -> None:
+    def __init__(self, own: Session | None, identity: Callable[[], SchedulerInfo]) -> None:
         super().__init__()
         self._session, self.identity = own, identity
         self.address = own.plan.scheduler if own else None
-        self.node_table: dict[str, Any] = {"workers": {}, "dashboard": {}}
+        self.roster = Roster()
 
     async def start(self) -> None:
         if self._session:
-            self.node_table = await asyncio.to_thread(self._session.ask, "roster")
+            self.roster = await asyncio.to_thread(self._session.roster)
             # An earlier cluster object of this script may have scaled down.
-            if self.node_table["scaled"]:
-                await asyncio.to_thread(self._session.ask, "scale", names=None, enforce=True)
-                await attach.wait_for_workers(self._session, len(self.node_table["workers"]), None)
+            if self.roster.scaled:
+                await asyncio.to_thread(self._session.tell, Scale(None, enforce=True))
+                await attach.wait_for_workers(self._session, len(self.roster.workers), None)
         await super().start()
 
     @property

@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Sequence
 
 from dask_oarnight.backends.base import Backend
-from dask_oarnight.night.supervisor.children import Child, Children, how_it_ended
+from dask_oarnight.night.supervisor.children import Child, Children
 from dask_oarnight.night.supervisor.node_table import NodeState
 from dask_oarnight.night.supervisor.server import SupervisorServer
+from dask_oarnight.processes import how_it_ended
 from dask_oarnight.runs import files, launcher
 from dask_oarnight.runs.events import Trouble
 from dask_oarnight.runs.folder import RunFolder
@@ -27,15 +28,14 @@ class AgentLauncher:
 
     async def launch(self, node: NodeState, local_command: Sequence[str] | None) -> None:
         """On another host, unless ``local_command`` is given."""
-        logs = self._folder.logs(self._attempt)
-        own_log = logs / f"node-{node.name}.log"
+        own_log = self._folder.log(self._attempt, f"node-{node.name}")
         if local_command:
             command, log = local_command, own_log
         else:
             remote = launcher.command(self._folder.launcher, "agent", self._attempt, node.name)
             command = self._backend.on_node(node.name, remote, self._folder.request)
             # The node writes its own log, and NFS does not let two hosts append to one file.
-            log = logs / f"launch-{node.name}.log"
+            log = self._folder.log(self._attempt, f"launch-{node.name}")
         for pause in _PAUSES:
             await asyncio.sleep(pause)
             self.agents[node.name] = self._children.start(command, log)
@@ -46,6 +46,6 @@ class AgentLauncher:
         output = files.tail(log, 3)
         is_node_fault = not local_command and self._backend.is_node_fault(code, output)
         trouble: Trouble = "unreachable" if is_node_fault else "not started"
-        files.see_new_files(logs)
+        files.see_new_files(own_log.parent)
         last_words = files.tail(own_log, 1) or output.rpartition("\n")[2]
         self._server.fail_node(node, trouble, f"its agent {how_it_ended(code)}: {last_words}")

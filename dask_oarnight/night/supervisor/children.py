@@ -6,27 +6,24 @@ import signal
 import subprocess
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from dask_oarnight.runs.files import private_opener
 
 
+@dataclass(frozen=True)
 class Child:
-    def __init__(self, process: "subprocess.Popen[bytes]") -> None:
-        self.process = process
-        self.exit: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+    """A process, and its exit status once it has one."""
 
-    def signal(self, number: int, group: bool = False) -> None:
-        # oarsh is setuid, and cannot be signalled: it ends with its agent or with the job.
-        with suppress(OSError):
-            if group:
-                os.killpg(self.process.pid, number)
-            else:
-                self.process.send_signal(number)
+    process: "subprocess.Popen[bytes]"
+    exit: "asyncio.Future[int]"
 
 
 class Children:
+    """Starts processes, and reaps them on SIGCHLD."""
+
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._running: set[Child] = set()
@@ -56,7 +53,8 @@ class Children:
             )
         finally:
             os.close(output)
-        self._running.add(child := Child(process))
+        child = Child(process, asyncio.get_running_loop().create_future())
+        self._running.add(child)
         return child
 
     def _reap(self) -> None:
@@ -66,17 +64,14 @@ class Children:
 
     def kill_all(self) -> None:
         for child in self._running:
-            child.signal(signal.SIGKILL)
+            # oarsh is setuid, and cannot be signalled: it ends with its agent or with the job.
+            with suppress(OSError):
+                child.process.kill()
 
 
 async def settled(futures: Iterable["asyncio.Future[Any]"], timeout: float) -> bool:
     """Wait for all of the futures, without cancelling any. Returns whether they finished in time."""
     pending = [future for future in futures if not future.done()]
-    return not pending or not (await asyncio.wait(pending, timeout=max(timeout, 0)))[1]
-
-
-def how_it_ended(code: int) -> str:
-    if code >= 0:
-        return f"exited with status {code}"
-    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
-    return f"was killed by {name}" + (", perhaps for lack of memory" if -code == signal.SIGKILL else "")
+    if pending:
+        await asyncio.wait(pending, timeout=max(timeout, 0))
+    return all(future.done() for future in pending)

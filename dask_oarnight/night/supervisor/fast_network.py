@@ -40,7 +40,8 @@ class FastNetwork:
     def admits(self, node: str, has_it: bool) -> bool:
         """Take a node's answer. One that comes after the choice must fit it."""
         if self.is_used is None:
-            self._without += [] if has_it else [node]
+            if not has_it:
+                self._without.append(node)
             self._timer = self._timer or asyncio.get_running_loop().call_later(_LONGEST_WAIT, self.choose)
         return has_it or not self.is_used
 

@@ -7,22 +7,24 @@ import shutil
 import signal
 import time
 import traceback
+from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 from dask_oarnight import backends, text
 from dask_oarnight.backends.base import WARNING_SIGNAL, Allocation, Backend
 from dask_oarnight.booking import backlog, sharing
 from dask_oarnight.errors import DamagedRun, OARNightError
 from dask_oarnight.night.common import plan
-from dask_oarnight.night.supervisor import admission, start_spacing, validity
+from dask_oarnight.night.supervisor import admission, validity
 from dask_oarnight.night.supervisor.agent_launcher import AgentLauncher
-from dask_oarnight.night.supervisor.children import Child, Children, how_it_ended, settled
+from dask_oarnight.night.supervisor.children import Children, settled
 from dask_oarnight.night.supervisor.node_table import NodeState, NodeTable
 from dask_oarnight.night.supervisor.rebooking import Rebooking
+from dask_oarnight.night.supervisor.script_process import ScriptProcess
 from dask_oarnight.night.supervisor.server import SupervisorServer
-from dask_oarnight.options.request import Request
+from dask_oarnight.night.supervisor.time_limits import TimeLimits
+from dask_oarnight.processes import how_it_ended, shell_status
 from dask_oarnight.runs import events, files, launcher, progress_check
 from dask_oarnight.runs.bad_nodes import BadNodes
 from dask_oarnight.runs.folder import RunFolder
@@ -35,13 +37,15 @@ _MOST_NOTES = 100
 _LONGEST_CANCEL = 30
 _SHORTEST_REPORT = 3
 # When a whole job is killed, its processes go one by one. Those that go first are no cause of anything.
-_LAST_BREATH = 1
+_KILL_SPREAD = 1
 # How often the run's folder is read for what other hosts have written there.
 _FOLDER_PERIOD = 5
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """How the attempt ends. The journal's event of that name adds when, and whether it stalled."""
+
     status: Status
     reason: str | None = None
     exit_code: int | None = None
@@ -71,25 +75,15 @@ async def _main(folder: RunFolder, number: int, backend: Backend, allocation: Al
         command = launcher.command(guest.launcher, "supervise", attempt)
         os.execve(command[0], command, launcher.job_environment())
     # Links to dead nodes would hold up an orderly exit, and the nodes with it.
-    os._exit(verdict.status is Status.FAILED)
-
-
-def _ends(booked: events.Booked, allocation: Allocation, request: Request) -> tuple[float, float]:
-    """When the job ends, and when this run's turn in it does."""
-    if booked.shared:
-        return booked.shared.end, booked.end
-    # A reservation that starts late keeps its end.
-    fixed_end = booked.end if booked.booking == "reserve" else booked.latest_end
-    if booked.site_night:  # The site may have moved it to a later night.
-        fixed_end = None
-    end = min(allocation.end or time.time() + booked.end - booked.start, fixed_end or float("inf"))
-    return end, min(end, time.time() + request.walltime) if request.share_night and request.walltime else end
+    os._exit(1 if verdict.status is Status.FAILED else 0)
 
 
 class Supervisor:
+    """Starts the attempt's processes, reaches one verdict, and then tidies up."""
+
     def __init__(self, folder: RunFolder, number: int, backend: Backend, allocation: Allocation) -> None:
         self._folder, self._number, self._backend, self._allocation = folder, number, backend, allocation
-        self._request, self._logs = folder.request, folder.logs(number)
+        self._request = folder.request
         self._history = folder.history()
         self._journal = folder.journal("supervisor")
         with suppress(OSError):  # Each event is then written if there is room.
@@ -103,7 +97,7 @@ class Supervisor:
         self._aborting = False
         self._stop_requested = False
         self._may_pass_job_on = True
-        self._script: Child | None = None
+        self._script = ScriptProcess(folder, number, self._children)
         self._agent_launcher = AgentLauncher(folder, number, backend, self._children, self._server)
         self._tasks: list[asyncio.Task[None]] = []
         self._notes: set[str] = set()
@@ -116,11 +110,8 @@ class Supervisor:
         booked = attempt.booked or (attempt.submitting and attempt.submitting.accepted(allocation.job_id))
         assert booked
         self._booked = replace(booked, job_id=allocation.job_id)
-        self._job_end, self._end = _ends(self._booked, allocation, self._request)
-        self._walltime = int(self._request.walltime or self._booked.end - self._booked.start)
-        self._usual_margin = self._request.margin(self._walltime)
+        self._limits = TimeLimits(self._booked, allocation, self._request)
         self.successor: tuple[RunFolder, int] | None = None
-        self._margin = min(self._usual_margin, max(self._end - time.time(), 0) / 2)
 
     async def run(self, spare: list[str]) -> Verdict:
         cancel = self._backend.cancel_signal
@@ -133,7 +124,7 @@ class Supervisor:
         await self._finish(verdict, spare)
         return verdict
 
-    def _spawn(self, work: Any) -> None:
+    def _spawn(self, work: Awaitable[None]) -> None:
         async def guarded() -> None:
             try:
                 await work
@@ -166,13 +157,13 @@ class Supervisor:
         host = plan.own_address(allocation, folder.record.frontend)
         decided = plan.Plan(
             code_version=version,
-            results=results["folder"],
-            deadline=self._end - self._margin,
+            results=str(results["folder"]),
+            deadline=self._limits.end - self._limits.margin,
             supervisor=await self._server.listen(host),
             scheduler=plan.scheduler_address(self._request, host, folder.record.automatic_interface),
             control_node=allocation.here,
             control_scratch=self._scratch,
-            nodes={node.name: [node.cores, node.memory] for node in allocation.nodes},
+            nodes={node.name: (node.cores, node.memory) for node in allocation.nodes},
             directory=os.environ["OARNIGHT_DIRECTORY"],
             interface_probe=self._server.fast_network.open_probe(allocation.here),
         )
@@ -180,10 +171,10 @@ class Supervisor:
             attempt=number,
             job_id=allocation.job_id,
             start=time.time(),
-            end=self._end,
+            end=self._limits.end,
             hosts=tuple(decided.nodes),
             control_node=allocation.here,
-            supervisor=(decided.supervisor[0], decided.supervisor[1]),
+            supervisor=decided.supervisor,
             scheduler=decided.scheduler,
             results=results,
             checkpoint=self._checkpoint,
@@ -194,7 +185,7 @@ class Supervisor:
         with suppress(OSError):  # The agent says what is wrong with the scratch disk.
             os.makedirs(self._scratch, mode=0o700)
         snapshot.link_data()
-        reason = f"The window of {text.duration(self._walltime)} came to its end."
+        reason = f"The window of {text.duration(self._limits.walltime)} came to its end."
         self._loop.call_later(decided.deadline - time.time(), self.stop, Status.TIMED_OUT, reason)
         await self._launch(snapshot)
 
@@ -212,7 +203,7 @@ class Supervisor:
         """No signal comes when a batch command fails, or when an observer is mistaken."""
         while True:
             await asyncio.sleep(_FOLDER_PERIOD)
-            with suppress(DamagedRun):
+            with suppress(DamagedRun):  # The file server may answer next time.
                 history = await asyncio.to_thread(self._folder.history)
                 if order := admission.order_to_stop(history, self._number):
                     return self.stop(*order)
@@ -224,12 +215,13 @@ class Supervisor:
         return [*python, "-m", "dask_oarnight.night", role, str(self._folder), str(self._number), *arguments]
 
     async def _launch(self, snapshot: Snapshot) -> None:
-        here, logs = self._allocation.here, self._logs
-        scheduler = self._children.start(self._python("scheduler"), logs / "scheduler.log")
+        scheduler = self._children.start(
+            self._python("scheduler"), self._folder.log(self._number, "scheduler")
+        )
         scheduler.exit.add_done_callback(lambda code: self._on_scheduler_exit(code.result()))
         self._spawn(self._launch_script(snapshot))
         for node in self._server.node_table.nodes.values():
-            is_local = node.name == here or not self._backend.real_nodes
+            is_local = node.name == self._allocation.here or not self._backend.real_nodes
             self._spawn(
                 self._agent_launcher.launch(node, self._python("agent", node.name) if is_local else None)
             )
@@ -237,41 +229,29 @@ class Supervisor:
     async def _launch_script(self, snapshot: Snapshot) -> None:
         if self._request.stage_in:
             await self._server.prepared[self._allocation.here].wait()
-        started: asyncio.Future[Child] = self._loop.create_future()
-        self._spawn(self._start_script_in_turn(snapshot, started))
-        code = await asyncio.shield((await started).exit)
-        if code < 0 or code == 128 + signal.SIGTERM:
-            await asyncio.sleep(_LAST_BREATH)
-        if not (self._stopping or self._aborting):
-            self._decide(self._script_verdict(code))
-
-    async def _start_script_in_turn(self, snapshot: Snapshot, started: "asyncio.Future[Child]") -> None:
+        command = self._python("script", flags=snapshot.program.flags)
         # A campaign's script is ours, and names nothing by the clock.
-        wait = 0 if self._folder.record.campaign else (self._end - time.time()) / 4
-        directory = os.environ["OARNIGHT_DIRECTORY"]
-        async with start_spacing.turn(self._folder.state_directory, directory, self._loop.time() + wait):
-            if self._stopping or self._aborting or self._verdict.done():
-                return
-            # A fixed seed keeps the order of sets, and so the tasks' arguments, the same in every attempt.
-            environment = {"PYTHONHASHSEED": "6640", **os.environ, "PYTHONUNBUFFERED": "1"}
-            command = self._python("script", flags=snapshot.program.flags)
-            self._script = self._children.start(command, self._logs / "script.log", environment, group=True)
-            started.set_result(self._script)
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._server.script_called.wait(), start_spacing.LONGEST_START)
-
-    def _script_verdict(self, code: int) -> Verdict:
-        if code == 0:
-            return Verdict(Status.COMPLETED, exit_code=0)
-        error = files.read_json(self._folder.script_error(self._number))
-        reason = (
-            f"The script failed with {error['summary']}" if error else f"The script {how_it_ended(code)}."
+        patience = 0 if self._folder.record.campaign else self._limits.left() / 4
+        self._spawn(
+            self._script.start_in_turn(command, patience, self._is_ending, self._server.script_called)
         )
-        details = error.get("traceback") or files.tail(self._logs / "script.log", 20)
-        return Verdict(Status.FAILED, reason, code if code > 0 else 128 - code, details)
+        script = await asyncio.shield(self._script.started)
+        code = await asyncio.shield(script.exit)
+        if code < 0 or code == 128 + signal.SIGTERM:
+            await asyncio.sleep(_KILL_SPREAD)
+        if self._is_ending():
+            return
+        if code == 0:
+            self._decide(Verdict(Status.COMPLETED, exit_code=0))
+        else:
+            reason, details = self._script.failure(code)
+            self._decide(Verdict(Status.FAILED, reason, shell_status(code), details))
+
+    def _is_ending(self) -> bool:
+        return bool(self._stopping) or self._aborting or self._verdict.done()
 
     def _on_scheduler_exit(self, code: int) -> None:
-        output = files.tail(self._logs / "scheduler.log", 20)
+        output = files.tail(self._folder.log(self._number, "scheduler"), 20)
         reason = f"The scheduler {how_it_ended(code)}."
         if code > 0 and not self._server.node_table.any_was_ready:
             self.abort(Status.FAILED, f"{reason} {output.rpartition(chr(10))[2]}", output)
@@ -291,16 +271,14 @@ class Supervisor:
             self.abort(
                 Status.FAILED if never_started else Status.INTERRUPTED,
                 f"No worker is left. {node.name} is {node.trouble}: {node.reason}",
-                files.tail(self._logs / f"node-{node.name}.log", 20),
+                files.tail(self._folder.log(self._number, f"node-{node.name}"), 20),
             )
 
     def _on_warning(self, number: int) -> None:
         self._may_pass_job_on = False
         if number == signal.SIGTERM:  # Slurm and PBS send it to the agents too.
-            self._server.let_nodes_go()
-        whole_job = self._booked.shared or self._booked
-        lead = max(self._usual_margin, self._request.margin(int(whole_job.end - whole_job.start)))
-        if time.time() >= self._job_end - lead - self._backend.warning_earliness:
+            self._server.ignore_node_failures()
+        if time.time() >= self._limits.warning - self._backend.warning_earliness:
             self.stop(Status.TIMED_OUT, "The window came to its end.")
         elif number == signal.SIGTERM and self._backend.was_deleted(self._allocation.job_id):
             self.stop(Status.CANCELLED, f"The job was deleted from {self._backend.title}.")
@@ -321,24 +299,27 @@ class Supervisor:
             self._stopping = Verdict(status, reason)
 
     async def _stop_cleanly(self, status: Status) -> None:
-        margin = self._margin if status is Status.TIMED_OUT else min(self._margin, _LONGEST_CANCEL * 2)
+        margin = (
+            self._limits.margin
+            if status is Status.TIMED_OUT
+            else min(self._limits.margin, _LONGEST_CANCEL * 2)
+        )
         # What remains after the script's turn is for bringing files home, the report and the next booking.
-        grace = min(margin, self._end - time.time()) * (0.4 if self._request.stage_out else 0.6)
+        grace = min(margin, self._limits.left()) * (0.4 if self._request.stage_out else 0.6)
         self._server.order_stop(patience=min(grace, 3) if status is Status.CANCELLED else grace)
         began = time.monotonic()
         await self._server.drained(grace)
-        script = [self._script.exit] if self._script else []
-        await settled(script, max(min(grace - (time.monotonic() - began), margin / 5, 10), margin / 20))
+        unused = grace - (time.monotonic() - began)
+        await self._script.wait(max(min(unused, margin / 5, 10), margin / 20))
         assert self._stopping
         # After a callback, a status of 0 means "saved and left", not "finished".
-        finished = bool(script) and script[0].done() and script[0].result() == 0
-        if finished and not (self._stop_requested or await self._server.callbacks_ran()):
+        if self._script.has_succeeded and not (self._stop_requested or await self._server.callbacks_ran()):
             self._decide(Verdict(Status.COMPLETED, exit_code=0))
         else:
             self._decide(self._stopping)
 
     def abort(self, status: Status, reason: str, details: str | None = None) -> None:
-        """End the attempt with no clean stop, unless one begins in its last breath: that names the cause."""
+        """End the attempt with no clean stop, unless one begins within a moment: that names the cause."""
 
         def conclude() -> None:
             if not self._stopping:
@@ -346,7 +327,7 @@ class Supervisor:
 
         if not self._aborting:
             self._aborting = True
-            self._loop.call_later(_LAST_BREATH, conclude)
+            self._loop.call_later(_KILL_SPREAD, conclude)
 
     def _decide(self, verdict: Verdict) -> None:
         if not self._verdict.done():
@@ -359,23 +340,26 @@ class Supervisor:
         verdict = replace(verdict, traceback=(verdict.traceback or "")[-4000:] or None)
         # Recorded before the slow part, in case the walltime strikes during it.
         self._record_verdict(verdict)
-        await self._end_script()
-        await self._server.close_books()
-        with suppress(DamagedRun, OSError):
-            self._take_stock()
+        await self._script.end(patience=min(max(self._limits.margin / 10, 1), 5))
+        self._server.ignore_node_failures()
+        await self._server.flush_figures()
+        with suppress(DamagedRun, OSError):  # The agents must be dismissed all the same.
+            self._record_findings()
         self._server.dismiss_agents()
-        report = self._children.start(backlog.report_command(self._folder), self._logs / "supervisor.log")
+        report = self._children.start(
+            backlog.report_command(self._folder), self._folder.log(self._number, "supervisor")
+        )
         await self._wait_for_agents()
         self._server.dismiss_scheduler()
         if verdict.status is not Status.COMPLETED:
             self._record_verdict(verdict)  # Tasks may have saved results since.
         # Its first version, without charts, needs a moment even when the window is over.
-        reported = await settled([report.exit], min(max(self._end - time.time(), _SHORTEST_REPORT), 120))
+        reported = await settled([report.exit], min(max(self._limits.left(), _SHORTEST_REPORT), 120))
         # Before "ended": after it, a booker would give the waiting runs jobs of their own.
         if self._request.share_night and self._may_pass_job_on and verdict.status is not Status.CANCELLED:
             self._pass_job_on(spare)
         self._record(events.Ended(attempt=self._number, reported=reported))
-        with suppress(OSError):
+        with suppress(OSError):  # Readers skip the padding that stays.
             self._journal.release()
         await self._rebooking.at_end(job_goes_on=bool(self.successor))
         self._children.kill_all()
@@ -388,7 +372,7 @@ class Supervisor:
             self._agent_launcher.agents[node.name].exit for node in nodes if self._server.is_linked(node)
         ]
         has_work = request.stage_out or request.job_script_epilogue
-        if not await settled(linked, self._end - time.time() if has_work else 10):
+        if not await settled(linked, self._limits.left() if has_work else 10):
             self.note("Some nodes had not finished when the job ended.")
         if request.stage_out:
             await self._server.agents_gone()
@@ -399,8 +383,8 @@ class Supervisor:
         hosts = [*(node.name for node in self._server.node_table.usable), *spare]
         if self._allocation.here in hosts:
             hosts.sort(key=lambda host: host != self._allocation.here)
-            with suppress(OARNightError, OSError):
-                self.successor = sharing.hand_over(self._folder, self._booked, hosts, self._job_end)
+            with suppress(OARNightError, OSError):  # The waiting runs then get jobs of their own.
+                self.successor = sharing.hand_over(self._folder, self._booked, hosts, self._limits.job_end)
 
     def _record_verdict(self, verdict: Verdict) -> None:
         # An attempt that a fault or another job cut short has not had its chance.
@@ -408,13 +392,7 @@ class Supervisor:
         stalled = had_its_time and progress_check.is_stalled(self._folder, self._number, self._checkpoint)
         self._record(events.Verdict(attempt=self._number, **vars(verdict), stalled=stalled))
 
-    async def _end_script(self) -> None:
-        if script := self._script:
-            script.signal(signal.SIGTERM, group=True)
-            await settled([script.exit], min(max(self._margin / 10, 1), 5))
-            script.signal(signal.SIGKILL, group=True)
-
-    def _take_stock(self) -> None:
+    def _record_findings(self) -> None:
         folder, node_table = self._folder, self._server.node_table
         if node_table.overdue:
             self.note(f"Never came to work: {text.some_of(node_table.overdue)}.")

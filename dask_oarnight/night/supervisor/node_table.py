@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 from dask_oarnight import text
+from dask_oarnight.night.common.messages import DashboardAddress, Roster, WorkerSizes
 from dask_oarnight.night.common.staging import unmatched_notes
 from dask_oarnight.runs.events import Trouble
 
@@ -13,9 +13,11 @@ _BLAMED = ("unreachable", "unhealthy", "faulty")
 
 @dataclass
 class NodeState:
+    """What the supervisor knows of one node."""
+
     name: str
-    # Threads and memory by worker name, once the node has passed its checks.
-    workers: dict[str, list[int]] = field(default_factory=dict)
+    # Empty until the node has passed its checks.
+    workers: WorkerSizes = field(default_factory=dict)
     joined: set[str] = field(default_factory=set)
     was_linked: bool = False
     was_ready: bool = False
@@ -26,6 +28,8 @@ class NodeState:
 
 
 class NodeTable:
+    """The job's nodes, and which of their workers the script wants."""
+
     def __init__(self, names: Iterable[str]) -> None:
         self.nodes = {name: NodeState(name) for name in names}
         # None: all that the nodes offer.
@@ -83,11 +87,12 @@ class NodeTable:
             ]
         return unmatched_notes([node.unmatched for node in self.nodes.values() if node.unmatched is not None])
 
-    def summary(self) -> dict[str, Any]:
+    def roster(self, dashboard: DashboardAddress) -> Roster:
         counted = [node for node in self.usable if node.was_ready or self.patient]
-        return {
-            "workers": {name: size for node in self.usable for name, size in node.workers.items()},
-            "scaled": self.wanted is not None,
-            "connected": sum(len(node.joined) for node in self.usable),
-            "expected": sum(len(self.wanted_on(node)) for node in counted),
-        }
+        return Roster(
+            workers={name: size for node in self.usable for name, size in node.workers.items()},
+            scaled=self.wanted is not None,
+            connected=sum(len(node.joined) for node in self.usable),
+            expected=sum(len(self.wanted_on(node)) for node in counted),
+            dashboard=dashboard,
+        )

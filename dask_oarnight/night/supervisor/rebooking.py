@@ -43,23 +43,16 @@ class Rebooking:
     async def at_end(self, job_goes_on: bool) -> None:
         self._notify()
         await self.wake_booker()
-        if (history := self._folder.history()).status is not Status.QUEUED and not job_goes_on:
+        history = self._folder.history()
+        if history.status is not Status.QUEUED and not job_goes_on:
             triggers.drop_hooks(self._backend, [history.attempt(self._attempt)])
         await settled([notifier.exit for notifier in self._notifiers], 60)
 
     def _notify(self) -> None:
         if self._folder.request.notify:
-            command = [
-                sys.executable,
-                "-m",
-                "dask_oarnight.night",
-                "notify",
-                str(self._folder),
-                str(self._attempt),
-            ]
-            self._notifiers.append(
-                self._children.start(command, self._folder.log(self._attempt, "supervisor"))
-            )
+            command = [sys.executable, "-m", "dask_oarnight.night", "notify", str(self._folder)]
+            log = self._folder.log(self._attempt, "supervisor")
+            self._notifiers.append(self._children.start([*command, str(self._attempt)], log))
 
     async def wake_booker(self) -> None:
         """Have the backlog booked, unless the batch system's hook is known to do it."""
@@ -69,7 +62,7 @@ class Rebooking:
             log = folder.log(self._attempt, "booker")
             for pause in (0, 2):  # ssh fails in passing too.
                 await asyncio.sleep(pause)
-                with suppress(OSError):
+                with suppress(OSError):  # The note below tells of it.
                     booker = self._children.start(triggers.wake_command(self._backend, folder), log)
                     if not await settled([booker.exit], _BOOKER_PATIENCE):
                         break
@@ -90,7 +83,7 @@ class Rebooking:
 
     def _has_backlog(self) -> bool:
         for other in own_runs(self._folder.state_directory):
-            with suppress(DamagedRun):
+            with suppress(DamagedRun):  # It cannot be booked either.
                 if is_in_backlog(other.history(), time.time()):
                     return True
         return False

@@ -1,14 +1,15 @@
-"""The supervisor's end of the links: it keeps the roster, and answers the job's other processes."""
+"""The supervisor's end of the links: it keeps the table of nodes, and answers the job's other processes."""
 
 import asyncio
 import asyncio.sslproto
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from dask_oarnight import text
-from dask_oarnight.night.common.link import LONGEST_MESSAGE, Link, Message, tls
+from dask_oarnight.night.common import messages
+from dask_oarnight.night.common.link import LONGEST_MESSAGE, Link, tls
+from dask_oarnight.night.common.messages import Message
 from dask_oarnight.night.common.plan import LOOPBACK
 from dask_oarnight.night.supervisor.children import settled
 from dask_oarnight.night.supervisor.fast_network import FastNetwork
@@ -26,6 +27,8 @@ _STARVATION = 30
 
 
 class Owner(Protocol):
+    """The supervisor, as its server sees it."""
+
     def note(self, words: str) -> None: ...
     def node_failed(self, node: NodeState) -> None: ...
     def stop(self, status: Status, reason: str, requested: bool = False) -> None: ...
@@ -43,16 +46,18 @@ class _Stoppable:
 
 
 class SupervisorServer:
+    """Serves each link according to its first message."""
+
     def __init__(self, owner: Owner, folder: RunFolder, node_table: NodeTable) -> None:
         self._owner, self._folder, self.node_table = owner, folder, node_table
         self._loop = asyncio.get_running_loop()
         self._agents: dict[str, Link] = {}
         self._stoppables: list[_Stoppable] = []
         self._scheduler: Link | None = None
-        self._dashboard: Message = {}
+        self._dashboard = messages.DashboardAddress()
         self._settled = asyncio.Event()
         self._starvation: asyncio.TimerHandle | None = None
-        self._stop_order: Message | None = None
+        self._stop_order: messages.Stop | None = None
         self._closing = False
         self._flushed: asyncio.Future[bool] = self._loop.create_future()
         chosen = folder.request.interface if folder.record.automatic_interface else None
@@ -63,7 +68,7 @@ class SupervisorServer:
         # Per node: it has been checked and staged, or never will be.
         self.prepared = {name: asyncio.Event() for name in node_table.nodes}
 
-    async def listen(self, host: str) -> list[Any]:
+    async def listen(self, host: str) -> tuple[str, int]:
         # asyncio would keep a buffer of 256 KiB for each node's link.
         asyncio.sslproto.SSLProtocol.max_size = 2**15  # type: ignore[attr-defined, unused-ignore]
         context = tls(self._folder.certificate, server=True)
@@ -71,123 +76,117 @@ class SupervisorServer:
             self._serve, host, 0, ssl=context, limit=LONGEST_MESSAGE, backlog=1024
         )
         self._loop.call_later(_SLOW_START, self._warn_of_slow_nodes)
-        return [host, self._server.sockets[0].getsockname()[1]]
+        return host, self._server.sockets[0].getsockname()[1]
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         link = Link(reader, writer)
-        first = await link.receive() or {"op": None}
-        if first["op"] == "agent":
-            await self._serve_agent(link, self.node_table.nodes[first["node"]])
-        elif first["op"] == "scheduler":
-            self._dashboard = first["dashboard"]
-            await self._serve_scheduler(link)
-        elif first["op"] == "listener":
-            await self._serve_stoppable(link, lambda message: None)
-        elif first["op"] == "dashboard":
-            with suppress(OSError, KeyError):
-                await link.splice(*await asyncio.open_connection(LOOPBACK, self._dashboard["port"]))
-        elif first["op"]:
-            link.send("answer", **await self._answer(first))
+        match await link.receive():
+            case messages.AgentGreeting(node):
+                await self._serve_agent(link, self.node_table.nodes[node])
+            case messages.SchedulerGreeting(dashboard):
+                self._dashboard, self._scheduler = dashboard, link
+                self._direct_all()
+                await self._serve_stoppable(link)
+                self._scheduler = None
+            case messages.ListenerGreeting():
+                await self._serve_stoppable(link)
+            case messages.DashboardGreeting() if self._dashboard:
+                with suppress(OSError):  # The scheduler has gone, and the browser will show it.
+                    await link.splice(*await asyncio.open_connection(LOOPBACK, self._dashboard["port"]))
+            case messages.DashboardGreeting() | None:
+                pass
+            case question:
+                link.send(await self._answer(question))
         writer.close()
 
-    async def _answer(self, question: Message) -> Message:
-        if question["op"] == "note":
-            self._owner.note(question["text"])
-        elif question["op"] == "interrupt":
-            self._owner.stop(
-                Status.INTERRUPTED, f"The run asked to stop: {question['reason']}", requested=True
-            )
-        elif question["op"] == "scale":
-            self.node_table.wanted = None if question["names"] is None else set(question["names"])
-            for node in self.node_table.usable:
-                self._direct(node, enforce=question["enforce"])
-            self._changed()
-        elif question["op"] == "stopping":
-            return {"stopping": self._stop_order is not None}
-        else:
-            self.script_called.set()
-            await self._settled.wait()
-            return self.node_table.summary() | {"dashboard": self._dashboard}
-        return {}
+    async def _answer(self, question: Message) -> messages.Answer:
+        match question:
+            case messages.Note(words):
+                self._owner.note(words)
+            case messages.Interrupt(reason):
+                self._owner.stop(Status.INTERRUPTED, f"The run asked to stop: {reason}", requested=True)
+            case messages.Scale(names, enforce):
+                self.node_table.wanted = None if names is None else set(names)
+                self._direct_all(enforce)
+                self._changed()
+            case messages.AskStopping():
+                return messages.Stopping(self._stop_order is not None)
+            case messages.AskRoster():
+                self.script_called.set()
+                await self._settled.wait()
+                return self.node_table.roster(self._dashboard)
+        return messages.Answer()
 
     async def _serve_agent(self, link: Link, node: NodeState) -> None:
         self._agents[node.name], node.was_linked = link, True
         if self._closing:
-            link.send("finish")
+            link.send(messages.Finish())
         async for message in link:
-            if message["op"] == "offer":
-                node.workers = message["workers"]
-                if not self.fast_network.admits(node.name, message["has_fast_network"]):
-                    self.fail_node(node, "broken", "it came late, and cannot reach the network of the others")
-                self.prepared[node.name].set()
-                self._direct(node)
-                self._changed(node)
-            elif message["op"] == "note":
-                self._owner.note(message["text"])
-            elif message["op"] == "staged":
-                node.unmatched = message["unmatched"]
-            elif message["op"] == "trouble":
-                self.fail_node(node, message["trouble"], message["reason"])
+            match message:
+                case messages.Offer(workers, has_fast_network):
+                    node.workers = workers
+                    if not self.fast_network.admits(node.name, has_fast_network):
+                        reason = "it came late, and cannot reach the network of the others"
+                        self.fail_node(node, "broken", reason)
+                    self.prepared[node.name].set()
+                    self._direct(node)
+                    self._changed(node)
+                case messages.Note(words):
+                    self._owner.note(words)
+                case messages.Staged(unmatched):
+                    node.unmatched = unmatched
+                case messages.NodeTrouble(trouble, reason):
+                    self.fail_node(node, trouble, reason)
         del self._agents[node.name]
         self.fail_node(node, "lost", "its agent died, or the node is cut off from the network")
 
-    async def _serve_scheduler(self, link: Link) -> None:
-        def handle(message: Message) -> None:
-            node = self.node_table.nodes.get(message.get("node") or node_of(message.get("worker")))
-            if message["op"] == "flushed":
-                self._flushed.set_result(True)
-            elif message["op"] == "note":
-                self._owner.note(message["text"])
-            elif node and message["op"] == "faulty":
-                self.fail_node(node, "faulty", message["reason"])
-            elif node and message["op"] == "retired":
-                self._direct(node)
-            elif node:
-                (node.joined.add if message["op"] == "joined" else node.joined.discard)(message["worker"])
-                self._changed(node)
-
-        self._scheduler = link
-        self._direct_all()
-        await self._serve_stoppable(link, handle)
-        self._scheduler = None
-
-    async def _serve_stoppable(self, link: Link, handle: Callable[[Message], None]) -> None:
+    async def _serve_stoppable(self, link: Link) -> None:
         peer = _Stoppable(link, self._loop.create_future(), self._loop.create_future())
         self._stoppables.append(peer)
         if self._stop_order:
-            link.send("stop", **self._stop_order)
+            link.send(self._stop_order)
         async for message in link:
-            if message["op"] == "heard":
-                peer.heard.set_result(message["callbacks"] > 0)
-            elif message["op"] == "drained":
-                peer.drained.set_result(True)
-            else:
-                handle(message)
+            match message:
+                case messages.Heard(callbacks):
+                    peer.heard.set_result(callbacks > 0)
+                case messages.Drained():
+                    peer.drained.set_result(True)
+                case _:
+                    self._hear_from_scheduler(message)
         for future in (peer.heard, peer.drained):
             if not future.done():
                 future.set_result(False)
         if not self._stop_order:
             self._stoppables.remove(peer)
 
-    def _direct_all(self) -> None:
+    def _hear_from_scheduler(self, message: Message) -> None:
+        # The user may have added workers that are on no node of ours.
+        nodes = self.node_table.nodes
+        match message:
+            case messages.Flushed():
+                self._flushed.set_result(True)
+            case messages.Note(words):
+                self._owner.note(words)
+            case messages.NodeFaulty(name, reason) if name in nodes:
+                self.fail_node(nodes[name], "faulty", reason)
+            case messages.NodeRetired(name) if name in nodes:
+                self._direct(nodes[name])
+            case messages.WorkerJoined(worker) if node := nodes.get(node_of(worker)):
+                node.joined.add(worker)
+                self._changed(node)
+            case messages.WorkerLeft(worker) if node := nodes.get(node_of(worker)):
+                node.joined.discard(worker)
+                self._changed(node)
+
+    def _direct_all(self, enforce: bool = True) -> None:
         for node in self.node_table.usable:
-            self._direct(node)
+            self._direct(node, enforce)
 
     def _direct(self, node: NodeState, enforce: bool = True) -> None:
         """Tell the node's agent which workers to keep up; with ``enforce``, also to stop the others."""
-        if (
-            self._scheduler
-            and node.workers
-            and not self._stop_order
-            and self.fast_network.is_used is not None
-            and (link := self._agents.get(node.name))
-        ):
-            link.send(
-                "workers",
-                names=self.node_table.wanted_on(node),
-                enforce=enforce,
-                fast=self.fast_network.is_used,
-            )
+        link, fast = self._agents.get(node.name), self.fast_network.is_used
+        if link and node.workers and self._scheduler and fast is not None and not self._stop_order:
+            link.send(messages.KeepWorkers(self.node_table.wanted_on(node), enforce, fast))
 
     def _changed(self, node: NodeState | None = None) -> None:
         node_table = self.node_table
@@ -231,15 +230,14 @@ class SupervisorServer:
         # The scheduler is moving a faulty node's results elsewhere, and will say when it is done.
         self._direct(node, enforce=trouble != "faulty")
         if self._scheduler and trouble != "faulty":
-            self._scheduler.send("drop", node=node.name)
+            self._scheduler.send(messages.DropNode(node.name))
         self._owner.node_failed(node)
         self._changed()
 
     def order_stop(self, patience: float) -> None:
-        """Start no more tasks, run the callbacks, and give running tasks ``patience`` seconds to finish."""
-        self._stop_order = {"patience": patience}
+        self._stop_order = messages.Stop(patience)
         for peer in self._stoppables:
-            peer.link.send("stop", **self._stop_order)
+            peer.link.send(self._stop_order)
 
     async def drained(self, timeout: float) -> None:
         await settled([peer.drained for peer in self._stoppables], timeout)
@@ -250,7 +248,7 @@ class SupervisorServer:
 
     def dismiss_agents(self) -> None:
         for link in self._agents.values():
-            link.send("finish")
+            link.send(messages.Finish())
 
     async def agents_gone(self) -> None:
         """An agent's last messages can arrive a moment after its command has ended."""
@@ -262,13 +260,11 @@ class SupervisorServer:
         if self._scheduler:
             self._scheduler.writer.close()
 
-    def let_nodes_go(self) -> None:
-        """From now on a node's end is no news."""
+    def ignore_node_failures(self) -> None:
+        """From now on a node's end is expected."""
         self._closing = True
 
-    async def close_books(self) -> None:
-        """Let the nodes go, and have the scheduler write its last figures."""
-        self.let_nodes_go()
+    async def flush_figures(self) -> None:
         if self._scheduler:
-            self._scheduler.send("flush")
+            self._scheduler.send(messages.Flush())
             await settled([self._flushed], 5)

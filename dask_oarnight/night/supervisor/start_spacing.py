@@ -26,7 +26,7 @@ async def turn(state_directory: Path, working_directory: str, give_up: float) ->
         with suppress(OSError):  # A full disk must not keep the script from starting.
             place.parent.mkdir(mode=0o700, exist_ok=True)
             while asyncio.get_running_loop().time() < give_up:
-                with suppress(claims.Claimed):
+                with suppress(claims.Claimed):  # Another script is starting.
                     held.enter_context(claims.claim(place, patience=0, lifetime=_LIFETIME))
                     break
                 await asyncio.sleep(0.2)

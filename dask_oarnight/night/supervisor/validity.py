@@ -1,7 +1,6 @@
 """The checks at the start of an attempt: what changed since the afternoon, and which results still hold."""
 
 import os
-from typing import Any
 
 from dask_oarnight import text
 from dask_oarnight.night.common import staging
@@ -26,7 +25,7 @@ def changes(snapshot: Snapshot) -> list[str]:
 
 def results_for(
     history: History, number: int, snapshot: Snapshot, request: Request
-) -> tuple[dict[str, Any], str | None]:
+) -> tuple[dict[str, int | str], str | None]:
     """What this attempt's results rest on, as its journal records it; and why earlier ones do not hold."""
     home = os.environ.get("OARNIGHT_DIRECTORY", snapshot.program.directory)
 

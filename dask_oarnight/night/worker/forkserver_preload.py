@@ -3,15 +3,13 @@
 Never the user's modules: CUDA, threads and random generators do not survive a fork.
 """
 
+from dask_oarnight import dask_internals
 from dask_oarnight.night.common.process import lasting_imports
 
 with lasting_imports():
-    import tornado.netutil
     from distributed.versions import get_versions
 
     import dask_oarnight.night.worker.main  # noqa: F401
 
     get_versions()
-    # Tornado reads all of the system's certificates at a process's first TLS connection.
-    if callable(read_certificates := getattr(tornado.netutil, "_client_ssl_defaults", None)):
-        read_certificates()
+    dask_internals.read_system_certificates()

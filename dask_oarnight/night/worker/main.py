@@ -3,14 +3,16 @@
 import asyncio
 import os
 import time
+from collections.abc import Collection, Hashable
 from contextlib import suppress
 from typing import Any
 
 from distributed import Worker
 from distributed.core import Status
 
+from dask_oarnight import dask_internals
 from dask_oarnight.night import checkpoint
-from dask_oarnight.night.common import process
+from dask_oarnight.night.common import messages, process
 from dask_oarnight.night.context import session
 from dask_oarnight.runs.files import private_opener
 
@@ -18,7 +20,7 @@ from dask_oarnight.runs.files import private_opener
 def dask_setup(worker: Worker) -> None:
     own = session()
     assert own
-    with suppress(OSError):
+    with suppress(OSError):  # Its output then goes to the node's log.
         path = own.folder.log(own.attempt, f"worker-{worker.name}")
         log = private_opener(str(path), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(log, 1)
@@ -27,16 +29,20 @@ def dask_setup(worker: Worker) -> None:
     process.unbuffer_output()
     process.enter(own.folder, own.plan)
     # TLS does not cover HTTP, and other users of the node share its loopback.
-    worker.http_server.stop()
+    dask_internals.stop_http(worker)
+    dask_internals.check_calls_can_be_traced(worker)
     process.hush_closed_connections()
 
     def current_task() -> Any:
-        with suppress(AttributeError, KeyError):
+        with suppress(AttributeError, KeyError):  # This thread runs no task.
             return worker.get_current_task()
         return None
 
-    own.current_owner = current_task
-    own.live_owners = lambda: {None, *worker.active_keys.copy()}
+    def live_owners() -> Collection[Hashable] | None:
+        running = dask_internals.running_tasks(worker)
+        return None if running is None else {None, *running}
+
+    own.current_owner, own.live_owners = current_task, live_owners
     own.is_listening = own.is_worker = True
     callbacks: list[asyncio.Future[None]] = []
 
@@ -51,11 +57,13 @@ def dask_setup(worker: Worker) -> None:
         give_up = time.monotonic() + patience
         await asyncio.gather(*callbacks)
         # A task that was called back may need the whole margin to save its state.
-        while worker.active_keys and (callbacks or time.monotonic() < give_up):
+        while live_owners() != {None} and (callbacks or time.monotonic() < give_up):
             await asyncio.sleep(0.05)
 
     async def reused() -> int:
         await asyncio.to_thread(checkpoint.flush_logs)
         return checkpoint.reused()
 
-    worker.handlers.update(oarnight_stop=stop, oarnight_drain=drain, oarnight_reused=reused)
+    dask_internals.add_handlers(
+        worker, {messages.StopTasks.op: stop, messages.DrainTasks.op: drain, messages.CountReused.op: reused}
+    )

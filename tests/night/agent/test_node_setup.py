@@ -1,7 +1,6 @@
 """A node's checks, where its scratch goes, and the scheduler's address."""
 
 import socket
-import subprocess
 import sys
 
 import pytest
@@ -41,19 +40,3 @@ def test_checks_that_hang_or_cannot_run_make_a_node_unhealthy(tmp_path, monkeypa
     (tmp_path / "nvidia-smi").chmod(0o755)
     with pytest.raises(health.Unhealthy, match="only 1 of its 2 GPUs"):
         health.working_gpus(2)
-
-
-def test_a_forked_worker_need_not_read_the_systems_certificates():
-    """The fork server relies on a private function of Tornado for that."""
-    worker = """
-import asyncio, socket, ssl
-import dask_oarnight.night.worker.forkserver_preload
-from tornado.iostream import SSLIOStream
-
-async def open_stream():
-    SSLIOStream(socket.socket()).close()
-
-ssl.SSLContext.load_default_certs = lambda *_: print("read them again")
-asyncio.run(open_stream())
-"""
-    assert subprocess.check_output([sys.executable, "-c", worker], text=True) == ""

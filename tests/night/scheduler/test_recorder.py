@@ -24,9 +24,9 @@ class EveryTaskItsOwnKind:
         return SimpleNamespace(prefix=SimpleNamespace(name=key))
 
 
-def test_many_tasks(tmp_path, monkeypatch):
+def test_many_tasks(monkeypatch):
     monkeypatch.setattr("dask_oarnight.night.scheduler.recorder._MOST_FORGOTTEN", 10)
-    recorder = Recorder(SimpleNamespace(tasks=EveryTaskItsOwnKind()), tmp_path)
+    recorder = Recorder(SimpleNamespace(tasks=EveryTaskItsOwnKind()), None, 1)
     timing = [{"action": "compute", "start": 0, "stop": 2}]
     for number in range(100_000):
         if number == 80_000:
@@ -41,20 +41,20 @@ def test_many_tasks(tmp_path, monkeypatch):
     tracemalloc.stop()
     metrics = recorder.metrics()
     assert growth < 10_000
-    assert len(json.dumps(metrics)) < 100_000
-    assert sum(number for number, _ in metrics["kinds"].values()) == 100_000
-    assert sum(error["count"] for error in metrics["errors"].values()) == 1000
+    assert len(json.dumps(metrics, default=vars)) < 100_000
+    assert sum(number for number, _ in metrics.kinds.values()) == 100_000
+    assert sum(error.count for error in metrics.errors.values()) == 1000
 
 
-def test_each_task_counts_once_and_those_that_are_dropped_stay_in_the_total(tmp_path):
+def test_each_task_counts_once_and_those_that_are_dropped_stay_in_the_total():
     scheduler = SimpleNamespace(tasks={}, get_metadata=lambda keys, default: default)
-    recorder = Recorder(scheduler, tmp_path)
+    recorder = Recorder(scheduler, None, 1)
 
     def move(keys, states):
         for key in keys:
             for start, finish in pairwise(states.split()):
                 recorder.transition(key, start, finish)
-        return [recorder.progress()[name] for name in ("done", "failed", "total")]
+        return [getattr(recorder.progress(), name) for name in ("done", "failed", "total")]
 
     assert move(range(500), "released waiting queued") == [0, 0, 500]
     assert move(range(12), "queued processing memory") == [12, 0, 500]

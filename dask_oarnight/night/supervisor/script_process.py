@@ -1,0 +1,62 @@
+"""The user's script, as the supervisor's child."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from dask_oarnight import processes
+from dask_oarnight.night.supervisor import start_spacing
+from dask_oarnight.night.supervisor.children import Child, Children, settled
+from dask_oarnight.runs import files
+from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.script_error import ScriptError
+
+
+class ScriptProcess:
+    """``started`` gets the process once its turn has come, which it may never do."""
+
+    def __init__(self, folder: RunFolder, attempt: int, children: Children) -> None:
+        self._folder, self._attempt, self._children = folder, attempt, children
+        self._log, self._loop = folder.log(attempt, "script"), asyncio.get_running_loop()
+        self.started: asyncio.Future[Child] = self._loop.create_future()
+
+    @property
+    def has_succeeded(self) -> bool:
+        exits = self._exits()
+        return bool(exits) and exits[0].done() and exits[0].result() == 0
+
+    def _exits(self) -> "list[asyncio.Future[int]]":
+        return [self.started.result().exit] if self.started.done() else []
+
+    async def start_in_turn(
+        self, command: Sequence[str], patience: float, is_too_late: Callable[[], bool], called: asyncio.Event
+    ) -> None:
+        """``called`` is set when the script has got as far as its cluster, which ends its turn."""
+        directory = os.environ["OARNIGHT_DIRECTORY"]
+        async with start_spacing.turn(self._folder.state_directory, directory, self._loop.time() + patience):
+            if is_too_late():
+                return
+            # A fixed seed keeps the order of sets, and so the tasks' arguments, the same in every attempt.
+            environment = {"PYTHONHASHSEED": "6640", **os.environ, "PYTHONUNBUFFERED": "1"}
+            self.started.set_result(self._children.start(command, self._log, environment, group=True))
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(called.wait(), start_spacing.LONGEST_START)
+
+    async def wait(self, timeout: float) -> None:
+        await settled(self._exits(), timeout)
+
+    async def end(self, patience: float) -> None:
+        if self.started.done():
+            tree = [self.started.result().process.pid]
+            processes.signal_trees(tree, signal.SIGTERM)
+            await self.wait(patience)
+            processes.signal_trees(tree, signal.SIGKILL)
+
+    def failure(self, code: int) -> tuple[str, str]:
+        """The reason, and a traceback or the end of the log."""
+        error = ScriptError.read(self._folder, self._attempt)
+        if not error:
+            return f"The script {processes.how_it_ended(code)}.", files.tail(self._log, 20)
+        return f"The script failed with {error.summary}", error.traceback or files.tail(self._log, 20)

@@ -1,0 +1,73 @@
+"""Signals a process and all that it has started, and tells how one ended.
+
+A tree is named by its leader, and holds every process in the session or the process group of that id: it
+outlives the leader. Only the standard library is imported at the top, for the sake of ``campaigns/guard.py``.
+"""
+
+import os
+import signal
+from collections.abc import Collection
+from contextlib import suppress
+
+
+def signal_trees(leaders: Collection[int], number: int) -> None:
+    """Each member gets the signal once. The caller is spared."""
+    members, own_group = live_members(leaders), os.getpgrp()
+    # By group where possible, which also reaches a child that has just been forked.
+    targets = {-group for group in (*leaders, *members.values()) if group != own_group}
+    targets.update(pid for pid, group in members.items() if group == own_group and pid != os.getpid())
+    for target in targets:
+        with suppress(OSError):  # It has ended, or is someone else's.
+            os.kill(target, number)
+
+
+def live_members(leaders: Collection[int]) -> dict[int, int]:
+    """The process group of each. A session may have several: ``timeout``, for one, starts its own."""
+    members = {}
+    for pid in _all_pids():
+        with suppress(OSError):  # It has just ended.
+            group = os.getpgid(pid)
+            if (group in leaders or os.getsid(pid) in leaders) and not _is_zombie(pid):
+                members[pid] = group
+    return members
+
+
+def leaders_below(pid: int) -> set[int]:
+    """Of the sessions that the process's descendants have started. Its own tree does not hold them."""
+    import psutil
+
+    sessions = set()
+    with suppress(psutil.Error, OSError):  # It has ended.
+        own = os.getsid(pid)
+        for descendant in psutil.Process(pid).children(recursive=True):
+            with suppress(OSError):  # So has this one.
+                sessions.add(os.getsid(descendant.pid))
+        sessions.discard(own)
+    return sessions
+
+
+def _all_pids() -> list[int]:
+    if os.path.exists("/proc/self/stat"):
+        return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+    with os.popen("ps -A -o pid=") as listing:
+        return [int(line) for line in listing]
+
+
+def _is_zombie(pid: int) -> bool:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return file.read().rpartition(b")")[2].startswith(b" Z")
+    except FileNotFoundError:
+        return False
+
+
+def shell_status(code: int) -> int:
+    """A shell's form of ``subprocess``'s status, which is negative for a signal."""
+    return code if code >= 0 else 128 - code
+
+
+def how_it_ended(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+    return f"was killed by {name}" + (", perhaps for lack of memory" if -code == signal.SIGKILL else "")

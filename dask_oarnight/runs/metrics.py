@@ -1,0 +1,30 @@
+"""``metrics.json``: what the scheduler measured during an attempt, for the report."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class ErrorGroup:
+    """Failures with the same type and place: their number, and the first of them."""
+
+    count: int
+    kind: str
+    message: str
+    traceback: str
+
+
+@dataclass
+class Metrics:
+    """Its fields are the file's keys."""
+
+    start: float = 0
+    end: float = 0
+    # Averages over steps of that many seconds, named "done", "cpu NODE", "busy NODE" and "memory NODE".
+    step: int = 1
+    series: dict[str, list[float | None]] = field(default_factory=dict)
+    # By kind of task: how many finished, and their seconds.
+    kinds: dict[str, tuple[int, float]] = field(default_factory=dict)
+    errors: dict[str, ErrorGroup] = field(default_factory=dict)
+    reused: int = 0
+    # The largest share of its limit that a worker used.
+    peak_memory: float = 0
