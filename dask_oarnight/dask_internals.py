@@ -5,6 +5,7 @@ Importing this module imports no Dask. ``tests/night/test_dask_internals.py`` tr
 
 import inspect
 import pickle
+import re
 import sys
 import threading
 import types
@@ -26,7 +27,8 @@ fallbacks: list[str] = []
 _CONNECT_TIMEOUT = "Timed out trying to connect"
 _TAKE_WORKERS = ("broadcast", "scatter", "replicate", "rebalance", "retire_workers", "ncores", "has_what")
 _TASK_RUNNER = "dask._task_spec"
-_THREAD_NAMES = ("Dask-", "IO loop")
+# Recent versions put the worker's name first.
+_THREAD_NAME = re.compile(r"(.*-)?Dask-|IO loop")
 
 
 def _check(is_there: object, loss: str) -> bool:
@@ -117,7 +119,7 @@ def check_calls_can_be_traced(worker: "Worker") -> None:
     """The next two functions cannot tell a changed Dask from a plain "no"."""
     _check(_TASK_RUNNER in sys.modules, "checkpointed saves fewer results")
     prefix = getattr(worker.executor, "_thread_name_prefix", "")
-    _check(prefix.startswith(_THREAD_NAMES), "checkpointed may take Dask's own files for a call's")
+    _check(_THREAD_NAME.match(prefix), "checkpointed may take Dask's own files for a call's")
 
 
 def is_whole_task(caller: types.FrameType) -> bool:
@@ -128,7 +130,7 @@ def is_whole_task(caller: types.FrameType) -> bool:
 
 
 def is_dask_thread(thread: threading.Thread) -> bool:
-    return thread.name.startswith(_THREAD_NAMES)
+    return bool(_THREAD_NAME.match(thread.name))
 
 
 # In the scheduler.

@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
+from dask_oarnight.dask_internals import is_dask_thread
 from dask_oarnight.results import stamps
 from dask_oarnight.results.places import Places, is_under
 from dask_oarnight.results.receipt import Receipt
@@ -153,7 +154,7 @@ def _concerned() -> tuple[Watch, ...]:
         return tuple(watch for watch in watches if watch in _active)
     thread = threading.current_thread()
     # Dask's own threads work for no call. Any other may have been started by any of those that are running.
-    if thread is threading.main_thread() or thread.name.startswith(("Dask-", "IO loop")):
+    if thread is threading.main_thread() or is_dask_thread(thread):
         return ()
     return tuple(_active)
 

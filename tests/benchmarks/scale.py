@@ -3,7 +3,6 @@
 A simulated agent speaks the real protocol over TLS, and has no Dask worker; so does the scheduler.
 """
 
-from dask_oarnight.night.common import messages
 import asyncio
 import os
 import resource
@@ -16,6 +15,7 @@ import psutil
 
 from dask_oarnight.backends.base import Allocation, Node
 from dask_oarnight.backends.local import LocalBackend
+from dask_oarnight.night.common import messages
 from dask_oarnight.night.common.link import Link
 from dask_oarnight.night.common.plan import Plan
 from dask_oarnight.night.supervisor import main as supervisor

@@ -16,6 +16,7 @@ import distributed.utils
 import pytest
 import tornado.netutil
 from distributed import Client, Nanny, Scheduler, Security, Worker, WorkerPlugin, get_worker
+from distributed.comm import inproc
 from distributed.core import Status, rpc
 from tornado.httpclient import AsyncHTTPClient
 
@@ -108,8 +109,8 @@ def test_a_nanny_passes_worker_kwargs_on_to_its_worker(tmp_path):
 
 
 def test_a_connection_that_times_out_is_told_by_its_wording(monkeypatch):
-    with pytest.raises(OSError, match="nowhere") as caught:
-        asyncio.run(distributed.comm.connect("inproc://nowhere/0/0", timeout=0.01))
+    with pytest.raises(OSError, match="inproc") as caught:
+        asyncio.run(distributed.comm.connect(inproc.new_address(), timeout=0.01))
     assert dask_internals.is_connect_timeout(caught.value)
     monkeypatch.setattr(distributed.comm, "connect", lambda: "Too slow")
     with falls_back("given up"):

@@ -33,7 +33,7 @@ def test_whole_nodes_are_used_and_the_login_nodes_settings_stay_there(slurm, tes
     status = slurm.finish(run.id)
     assert (status["backend"], status["attempts"][0]["nodes"], status["warnings"]) == ("slurm", NODES, [])
     assert slurm.printed(run.id) == [[-1, None, "x"]] * 4
-    assert Plan.read(run, 1).nodes == {node: (4, 8000 * 2**20) for node in NODES}
+    assert Plan.read(run, 1).nodes == dict.fromkeys(NODES, (4, 8000 * 2**20))
     until(lambda: not testbed.live_jobs())
 
     # By morning Slurm knows nothing of the job.
