@@ -45,7 +45,8 @@ def read_commands(file: BinaryIO, name: str) -> list[tuple[int, str]]:
             begun = line[:-1]
             continue
         bare = line.rstrip()
-        commands.append((number, line[: len(bare) + _ends_in_escape(bare)]))
+        # An escaped space at the end stays.
+        commands.append((number, line[: len(bare) + 1] if _ends_in_escape(bare) else bare))
         if len(commands) > MOST_COMMANDS:
             raise too_many(f"more than {MOST_COMMANDS:,}")
     if begun:

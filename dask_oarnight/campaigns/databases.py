@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from pymongo import MongoClient
     from pymongo.collection import Collection
 
+# BSON, as it is read or written.
 Document = dict[str, Any]
 
 _URL = re.compile(
@@ -33,13 +34,16 @@ class DatabaseDown(OARNightError):
 
 @dataclass(frozen=True)
 class Database:
+    """One collection of Sacred's runs, and the way to its server."""
+
     url: str = field(repr=False)
     hosts: str
     name: str
     collection: str
 
     def __str__(self) -> str:
-        return f"{self.hosts}/{self.name}" + f".{self.collection}" * (self.collection != "runs")
+        suffix = "" if self.collection == "runs" else f".{self.collection}"
+        return f"{self.hosts}/{self.name}{suffix}"
 
     @cached_property
     def client(self) -> "MongoClient[Document]":
@@ -55,6 +59,7 @@ class Database:
 
     @contextmanager
     def speaking(self) -> Iterator[None]:
+        """Raises ``DatabaseDown`` in place of the driver's errors."""
         from pymongo.errors import OperationFailure, PyMongoError
 
         try:

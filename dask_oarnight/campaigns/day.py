@@ -27,7 +27,7 @@ def pack(resolved: Resolved, cores: int, gpus: int | None) -> tuple[Resolved, tu
         raise BadInput(f"A command's {gpus} GPUs do not fit in a node's {request.gpus}. Raise --gpus.")
     if request.cores and cores > request.cores and not request.gpus:
         raise BadInput(f"A command's {cores} cores do not fit in a node's {request.cores}. Raise --cores.")
-    return replace(resolved, request=request), (cores, gpus or int(bool(request.gpus)))
+    return replace(resolved, request=request), (cores, gpus or (1 if request.gpus else 0))
 
 
 def check_syntax(request: Request, line: str) -> None:

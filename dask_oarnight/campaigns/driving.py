@@ -40,7 +40,7 @@ class Tasks:
     def ended(self, timeout: float | None = None) -> list[tuple[int, BaseException | None]]:
         """Wait for a task to end or for the clean stop. Returns what has ended, each with its error."""
         numbers = []
-        with suppress(Empty):
+        with suppress(Empty):  # Nothing more has ended.
             numbers.append(self._ended.get(timeout=timeout))
             while True:
                 numbers.append(self._ended.get_nowait())

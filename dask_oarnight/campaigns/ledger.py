@@ -6,71 +6,58 @@ Every worker, and the driver, appends to a journal of its own. The states are de
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 from dask_oarnight import text
 from dask_oarnight.campaigns.unfolding import Command
 from dask_oarnight.errors import DamagedRun, Refused
-from dask_oarnight.runs import files
+from dask_oarnight.runs import campaign_files, files
+from dask_oarnight.runs.campaign_files import GivenUp, TryEnded, TryStarted
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import History
-from dask_oarnight.runs.journal import read_lines
 from dask_oarnight.runs.states import LIVE, Status
 from dask_oarnight.tracking.state import RunState
 
 STATES = ("pending", "running", "done", "failed")
-_PER_FOLDER = 1000
 _FAILURES_SHOWN = 5
 
 
 def stored(commands: Iterable[Command]) -> dict[str, str]:
     """The files that hold the commands, by name."""
     lines = [json.dumps(command) + "\n" for command in commands]
-    return {"commands.jsonl": "".join(lines), "sweep.json": json.dumps({"size": len(lines)})}
-
-
-def journals(folder: RunFolder) -> Path:
-    return folder.campaign / "journals"
-
-
-def output_stem(folder: RunFolder, number: int) -> str:
-    return f"{folder}/output/{number // _PER_FOLDER}/{number}"
-
-
-def done_mark(folder: RunFolder, number: int) -> Path:
-    return Path(f"{folder}/campaign/done/{number // _PER_FOLDER}/{number}")
+    return {campaign_files.COMMANDS: "".join(lines), campaign_files.SWEEP: json.dumps({"size": len(lines)})}
 
 
 class Ledger:
-    """Commands are numbered from 1. A try is "started", then "done", "erred" or "stopped".
-
-    Only the driver says "failed", once no other node is left to try.
-    """
+    """The state of each command, which is one of ``STATES``."""
 
     def __init__(self, folder: RunFolder, history: History) -> None:
         self._folder = folder
-        self.size: int = files.read_json(folder.campaign / "sweep.json").get("size", 0)
+        self.size: int = files.read_json(folder.campaign / campaign_files.SWEEP).get("size", 0)
         self._states: dict[int, str] = {}
-        self._tries: dict[int, dict[str, Any]] = {}
+        self._tries: dict[int, TryStarted | TryEnded] = {}
         self._errors: dict[int, str] = {}
         live = history.current.number if history.status is Status.RUNNING else None
         counted_from = history.failures_count_from
         # Hosts' clocks differ, so only one node's events are taken in their order.
         under_way: set[tuple[int, str]] = set()
-        for event in read_lines(str(journals(folder))) if journals(folder).is_dir() else ():
-            number, kind = event["number"], event["event"]
+        for event in campaign_files.read_events(folder):
+            number = event.number
             if self._states.get(number) == "done":
                 continue
-            if kind == "failed":
-                if event["attempt"] >= counted_from:
-                    self._states[number], self._errors[number] = kind, event["error"]
-                continue
-            self._tries[number] = event
-            if kind == "done":
-                self._states[number] = kind
-            elif event["attempt"] == live:
-                (under_way.add if kind == "started" else under_way.discard)((number, event["node"]))
+            match event:
+                case GivenUp() if event.attempt >= counted_from:
+                    self._states[number], self._errors[number] = "failed", event.error
+                case TryStarted():
+                    self._tries[number] = event
+                    if event.attempt == live:
+                        under_way.add((number, event.node))
+                case TryEnded():
+                    self._tries[number] = event
+                    if event.event == "done":
+                        self._states[number] = "done"
+                    elif event.attempt == live:
+                        under_way.discard((number, event.node))
         for number, _ in under_way:
             self._states.setdefault(number, "running")
 
@@ -83,7 +70,7 @@ class Ledger:
         return {state: counts[state] for state in STATES}
 
     def commands(self) -> Iterator[tuple[int, Command]]:
-        path = self._folder.campaign / "commands.jsonl"
+        path = self._folder.campaign / campaign_files.COMMANDS
         try:
             with path.open(encoding="utf-8") as lines:
                 yield from enumerate((Command(*json.loads(line)) for line in lines), 1)
@@ -94,14 +81,14 @@ class Ledger:
         return [self._describe(number, command) for number, command in self.commands()]
 
     def _describe(self, number: int, command: Command) -> dict[str, Any]:
-        last, state = self._tries.get(number, {}), self.state(number)
-        stem = output_stem(self._folder, number)
+        last, state = self._tries.get(number), self.state(number)
+        stem = campaign_files.command_output(self._folder, number)
         return {
             "number": number,
             "uid": command.uid,
             "command": command.line,
             "status": state,
-            **{key: last.get(key) for key in ("exit_code", "node", "duration", "attempt")},
+            **{key: getattr(last, key, None) for key in ("exit_code", "node", "duration", "attempt")},
             "error": self._errors[number] if state == "failed" else None,
             "stdout": f"{stem}.out" if last else None,
             "stderr": f"{stem}.err" if last else None,
@@ -124,7 +111,7 @@ class Ledger:
     def story(self) -> Iterator[str]:
         yield self.tally()
         if self._tries:
-            yield f"Output: {self._folder}/output"
+            yield f"Output: {self._folder.output}"
         yield from self._failures()
 
 

@@ -86,6 +86,8 @@ def _observer(database: Database, entry: Document) -> Any:
     queued, stock = entry["experiment"], _sacred("observers").MongoObserver
 
     class Observer(stock):  # type: ignore[misc, valid-type]
+        """Records the run in the entry that was claimed."""
+
         def save(self) -> None:
             # The entry must go on naming the user's folder, and not a frozen copy that may be cleaned away.
             self.run_entry["experiment"].update({key: queued[key] for key in ("name", "base_dir")})

@@ -14,7 +14,7 @@ from dask_oarnight.campaigns.driving import Tasks, cause, fail
 from dask_oarnight.campaigns.execution import Execution, own_node, own_session
 from dask_oarnight.campaigns.sacred_queue import UNDER_WAY, Queue
 from dask_oarnight.night.context import Session
-from dask_oarnight.runs import files
+from dask_oarnight.runs import campaign_files, files
 
 # How often the driver looks for new entries; renews its claims; and how long it bears a silent database.
 _POLL, _RENEWAL, _PATIENCE = 5, 60, 300
@@ -45,9 +45,12 @@ def run_entry(task: int) -> None:
     own, queue = own_session(), _queue()
     # Sacred captures output through a tee in a session of its own, which must outlive the experiment.
     execution = Execution(strays=False)
-    if execution.too_late or not (entry := queue.claim(task, _place())):
+    if execution.too_late:
         return
-    output = f"{own.folder}/output/{entry.index + 1}/{entry.id}"
+    entry = queue.claim(task, _place())
+    if not entry:
+        return
+    output = campaign_files.entry_output(own.folder, entry.index, entry.id)
     # -P would do, from Python 3.11: the working directory must not come first on sys.path.
     start = "import sys; del sys.path[0]; from dask_oarnight.campaigns.sacred_entry import main; main()"
     outcome = execution.run([sys.executable, "-c", start, str(entry.index), str(entry.id)], output, {})
@@ -64,6 +67,8 @@ def run_entry(task: int) -> None:
 
 
 class _Driver:
+    """Keeps the workers' slots filled until the queue is empty or the clean stop begins."""
+
     def __init__(self, own: Session, client: Client) -> None:
         self._own, self._client, self._queue = own, client, _queue()
         self._tasks, self._numbers = Tasks(own, client, "entry"), count(1)
@@ -115,8 +120,8 @@ class _Driver:
                 self._queue.release(entry, failure_stands=True)
                 self.failures.append(f"{entry} {cause(error)}")
                 print(text.printable(self.failures[-1]))
-            elif (misses := self._misses + 1) < _MOST_MISSES:
-                self._misses = misses
+            elif self._misses + 1 < _MOST_MISSES:
+                self._misses += 1
             else:
                 fail(self._own, f"nodes that cannot claim an entry: the task {cause(error)}")
             del self._unsettled[0]
@@ -124,7 +129,7 @@ class _Driver:
 
 def drive() -> None:
     own, queue = own_session(), _queue()
-    print(f"Working through {text.some_of(map(str, queue.databases))}. Output: {own.folder}/output")
+    print(f"Working through {text.some_of(map(str, queue.databases))}. Output: {own.folder.output}")
     with Client() as client:
         driver = _Driver(own, client)
         try:

@@ -14,6 +14,7 @@ from pathlib import Path
 from dask_oarnight.campaigns.databases import Database, Document
 from dask_oarnight.errors import DamagedRun
 from dask_oarnight.runs import files
+from dask_oarnight.runs.campaign_files import SACRED
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.paths import StatePaths
 from dask_oarnight.runs.states import LIVE
@@ -23,11 +24,13 @@ WAITING = ("QUEUED", "INTERRUPTED")
 UNDER_WAY = ["INITIALIZING", "RUNNING"]
 # A job renews its claims far more often. One that is silent for this long is dead.
 LEASE = timedelta(minutes=10)
-_FILE, _SETTINGS = "sacred.json", ("statuses", "experiments", "directory")
+_SETTINGS = ("statuses", "experiments", "directory")
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One of Sacred's runs, by its id."""
+
     # Its database's place in the queue's list.
     index: int
     database: Database
@@ -39,6 +42,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Queue:
+    """The entries of several databases that one campaign may take."""
+
     databases: Sequence[Database]
     statuses: Sequence[str]
     # Names, in which * matches any text.
@@ -52,12 +57,13 @@ class Queue:
 
     def stored(self) -> dict[str, str]:
         settings = {name: getattr(self, name) for name in _SETTINGS}
-        return {_FILE: json.dumps(settings | {"databases": list(map(asdict, self.databases))})}
+        return {SACRED: json.dumps(settings | {"databases": list(map(asdict, self.databases))})}
 
     @classmethod
     def load(cls, folder: RunFolder) -> "Queue":
-        if not (stored := files.read_json(folder.campaign / _FILE)):
-            raise DamagedRun(f"Cannot read {folder.campaign / _FILE}. Book the queue again.")
+        stored = files.read_json(folder.campaign / SACRED)
+        if not stored:
+            raise DamagedRun(f"Cannot read {folder.campaign / SACRED}. Book the queue again.")
         return cls(
             [Database(**fields) for fields in stored["databases"]], *map(stored.__getitem__, _SETTINGS)
         )
@@ -90,14 +96,17 @@ class Queue:
                 "oarnight.attempt": {"$lt": self.failures_count_from},
             },
         ]
-        kinds += [{"status": "QUEUED"}] if "QUEUED" in self.statuses else []
+        if "QUEUED" in self.statuses:
+            kinds.append({"status": "QUEUED"})
         return {"$or": kinds, "oarnight.held": {"$ne": True}, **self._experiments()}
 
     def _in_order(self, database: Database, limit: int | None = None) -> list[Document]:
         shown = {"priority": {"$ifNull": ["$meta.priority", 0]}, "status": 1}
         shown |= {f"experiment.{key}": 1 for key in ("name", "base_dir", "mainfile")}
         steps: list[Document] = [{"$match": self._waiting()}, {"$project": shown}]
-        steps += [{"$sort": {"priority": -1, "_id": 1}}, *([{"$limit": limit}] if limit else [])]
+        steps.append({"$sort": {"priority": -1, "_id": 1}})
+        if limit:
+            steps.append({"$limit": limit})
         with database.speaking():
             return list(database.runs.aggregate(steps))
 
@@ -211,15 +220,11 @@ class Queue:
 
 def _is_live(state_directory: Path, run: str, attempt: int) -> bool | None:
     """None if only the lease can tell: the run is elsewhere, or its end may not have been recorded."""
-    with suppress(DamagedRun):
-        if (
-            run.isalnum()
-            and refresh_status(RunFolder(StatePaths(state_directory).runs / run))
-            .history.attempt(attempt)
-            .status
-            not in LIVE
-        ):
-            return False
+    with suppress(DamagedRun):  # It is not in this state directory.
+        if run.isalnum():
+            history = refresh_status(RunFolder(StatePaths(state_directory).runs / run)).history
+            if history.attempt(attempt).status not in LIVE:
+                return False
     return None
 
 

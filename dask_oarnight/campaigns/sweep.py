@@ -3,19 +3,18 @@
 import json
 import os
 import threading
-import time
+from functools import partial
 from itertools import islice
-from typing import Any
 
 from distributed import Client
 
 from dask_oarnight import text
-from dask_oarnight.campaigns import ledger
 from dask_oarnight.campaigns.driving import Tasks, cause, fail
 from dask_oarnight.campaigns.execution import Execution, own_node, own_session
 from dask_oarnight.campaigns.ledger import Ledger
 from dask_oarnight.night.context import Session
-from dask_oarnight.runs import files
+from dask_oarnight.runs import campaign_files, files
+from dask_oarnight.runs.campaign_files import CommandEvent, GivenUp, TryEnded, TryStarted
 from dask_oarnight.runs.journal import Journal
 
 # The scheduler holds only the next commands, so its memory does not grow with the sweep.
@@ -25,43 +24,48 @@ _writing = threading.Lock()
 _journals: dict[int, Journal] = {}
 
 
-def _record(own: Session, event: str, number: int, **details: Any) -> None:
+def _record(own: Session, event: CommandEvent) -> None:
     with _writing:
         if os.getpid() not in _journals:
-            _journals[os.getpid()] = Journal(ledger.journals(own.folder), f"{own.attempt}-{files.HOST}")
-        line = {"time": time.time(), "event": event, "attempt": own.attempt, "number": number}
-        _journals[os.getpid()].append(line | details)
+            _journals[os.getpid()] = Journal(
+                campaign_files.journals(own.folder), f"{own.attempt}-{files.HOST}"
+            )
+        _journals[os.getpid()].append(vars(event))
 
 
 def run_command(number: int, uid: str, line: str) -> None:
     own, node = own_session(), own_node()
-    mark, output = ledger.done_mark(own.folder, number), ledger.output_stem(own.folder, number)
+    mark, output = (
+        campaign_files.done_mark(own.folder, number),
+        campaign_files.command_output(own.folder, number),
+    )
+    ended = partial(TryEnded, attempt=own.attempt, number=number)
     # Dask runs a task again if its worker died with the result.
     if os.path.islink(mark):
-        _record(own, "done", number, **json.loads(os.readlink(mark)))
+        _record(own, ended(event="done", **json.loads(os.readlink(mark))))
         return
     execution = Execution(strays=True)
     if execution.too_late:
         return
-    _record(own, "started", number, node=node)
+    _record(own, TryStarted(attempt=own.attempt, number=number, node=node))
     shell = own.folder.request.shebang[2:].split()
     outcome = execution.run([*shell, "-c", "--", line], output, {"OARNIGHT_UID": uid})
-    details = {"node": node, "exit_code": outcome.exit_code, "duration": outcome.duration}
+    code, duration = outcome.exit_code, outcome.duration
     if outcome.stopped:
-        _record(own, "stopped", number, **details | {"exit_code": None})
-    elif outcome.code:
-        _record(own, "erred", number, **details)
+        _record(own, ended(event="stopped", node=node, duration=duration))
+    elif code:
+        _record(own, ended(event="erred", node=node, exit_code=code, duration=duration))
         raise outcome.failure(output)
     else:
         # A link is on the file server, whole, when the call returns; and any node finds it in one look-up.
-        files.first_to_mark(mark, json.dumps(details))
-        _record(own, "done", number, **details)
+        files.first_to_mark(mark, json.dumps({"node": node, "exit_code": code, "duration": duration}))
+        _record(own, ended(event="done", node=node, exit_code=code, duration=duration))
 
 
 def drive() -> None:
     own = own_session()
     folder = own.folder
-    ledger.journals(folder).mkdir(exist_ok=True)
+    campaign_files.journals(folder).mkdir(exist_ok=True)
     before = Ledger(folder, folder.history())
     print(before.tally())
     pending = (entry for entry in before.commands() if before.state(entry[0]) == "pending")
@@ -73,14 +77,16 @@ def drive() -> None:
         tasks.announce(before.counts()["pending"])
         while not own.stopping:
             for number, command in islice(pending, in_flight - len(tasks)):
-                if prepared != (prepared := ledger.done_mark(folder, number).parent):
-                    prepared.mkdir(parents=True, exist_ok=True)
+                marks = campaign_files.done_mark(folder, number).parent
+                if marks != prepared:
+                    marks.mkdir(parents=True, exist_ok=True)
+                    prepared = marks
                 tasks.submit(run_command, number, *command)
             if not tasks:
                 break
             for number, error in tasks.ended():
                 if error:
-                    _record(own, "failed", number, error=cause(error))
+                    _record(own, GivenUp(attempt=own.attempt, number=number, error=cause(error)))
                     print(f"Command {number} {text.printable(cause(error))}")
     if not own.stopping:
         _conclude(own, Ledger(folder, folder.history()))

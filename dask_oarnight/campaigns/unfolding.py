@@ -27,6 +27,8 @@ UID = re.compile(r"(?<!\$)\{UID\}")
 
 
 class Command(NamedTuple):
+    """A line of shell, and the id that follows from it."""
+
     uid: str
     line: str
 

@@ -67,7 +67,8 @@ class Charts:
                     f"attempt {figures.attempt.number}\n{text.short_moment(figures.start, self._zone)}"
                 )
             parts = int(6 * length / self._span)
-            for part in range(1, parts + (figures is self._attempts[-1])):
+            is_last = figures is self._attempts[-1]
+            for part in range(1, parts + 1 if is_last else parts):
                 ticks.append(offset + length * part / parts)
                 labels.append(f"+{text.duration(length * part / parts)}")
         axes.set_xticks(ticks, labels)
@@ -114,10 +115,10 @@ class Charts:
         axes = self._time_axes(1.5)
         for figures, offset in zip(self._attempts, self._offsets, strict=True):
             if done := figures.series("done"):
-                first = offset + figures.metrics["start"] - figures.start
-                times = first + (numpy.arange(len(done) - 1) + 0.5) * figures.metrics["step"]
+                first = offset + figures.metrics.start - figures.start
+                times = first + (numpy.arange(len(done) - 1) + 0.5) * figures.metrics.step
                 points = [(t, value) for t, value in zip(times, done, strict=False) if value is not None]
-                points.append((offset + figures.metrics["end"] - figures.start, figures.tasks))
+                points.append((offset + figures.metrics.end - figures.start, figures.tasks))
                 axes.plot(*zip(*points, strict=True), color=COLOURS[figures.attempt.status], lw=2)
         axes.set_ylim(bottom=0)
         axes.set_ylabel("finished in the attempt")
@@ -132,8 +133,8 @@ class Charts:
         for figures, offset in zip(self._attempts, self._offsets, strict=True):
             for row, host in enumerate(self._hosts):
                 if series := figures.series(f"{quantity} {host}"):
-                    elapsed = times - offset - (figures.metrics["start"] - figures.start)
-                    steps = (elapsed // figures.metrics["step"]).astype(int)
+                    elapsed = times - offset - (figures.metrics.start - figures.start)
+                    steps = (elapsed // figures.metrics.step).astype(int)
                     known = (
                         (steps >= 0) & (steps < len(series)) & (times <= offset + figures.end - figures.start)
                     )
@@ -149,7 +150,7 @@ class Charts:
     def _kinds(self) -> Axes:
         totals: defaultdict[str, numpy.ndarray] = defaultdict(lambda: numpy.zeros(2))  # type: ignore[type-arg, unused-ignore]
         for figures in self._attempts:
-            for kind, figures_of_kind in figures.kinds.items():
+            for kind, figures_of_kind in figures.metrics.kinds.items():
                 totals[kind] += figures_of_kind
         kinds = sorted(totals, key=lambda kind: -totals[kind][1])[:_MOST_BARS]
         axes = _axes(0.26 * len(kinds), bottom=0.1)

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from dask_oarnight import text
-from dask_oarnight.runs import files
+from dask_oarnight.runs import files, typed_json
 from dask_oarnight.runs.attempt import Attempt
+from dask_oarnight.runs.metrics import Metrics
 from dask_oarnight.runs.progress import TaskCounts
 from dask_oarnight.runs.states import CUT_SHORT, Status
 from dask_oarnight.tracking.state import RunState
@@ -30,7 +30,7 @@ class Figures:
     """One attempt's numbers."""
 
     attempt: Attempt
-    metrics: dict[str, Any]
+    metrics: Metrics
     counts: TaskCounts
 
     @property
@@ -39,7 +39,7 @@ class Figures:
 
     @property
     def end(self) -> float:
-        ended = self.attempt.end if self.attempt.outcome else self.metrics.get("end")
+        ended = self.attempt.end if self.attempt.outcome else self.metrics.end
         return max(ended or 0, self.start + 1)
 
     @property
@@ -47,16 +47,11 @@ class Figures:
         return self.attempt.started.end - self.start if self.attempt.started else 0
 
     @property
-    def kinds(self) -> dict[str, list[float]]:
-        """By kind of task: how many finished, and their seconds."""
-        return dict(self.metrics.get("kinds", {}))
-
-    @property
     def tasks(self) -> int:
-        return int(sum(number for number, _ in self.kinds.values()))
+        return sum(number for number, _ in self.metrics.kinds.values())
 
     def series(self, name: str) -> list[float | None]:
-        return list(self.metrics.get("series", {}).get(name, ()))
+        return self.metrics.series.get(name, [])
 
     def mean(self, name: str) -> float | None:
         known = [value for value in self.series(name) if value is not None]
@@ -68,7 +63,7 @@ def collect(state: RunState) -> list[Figures]:
     return [
         Figures(
             attempt,
-            files.read_json(folder.metrics(attempt.number)),
+            typed_json.load(Metrics, files.read_json(folder.metrics(attempt.number))),
             folder.task_counts(attempt.number),
         )
         for attempt in state.history.attempts
@@ -115,8 +110,8 @@ def _load_advice(figures: Figures) -> Iterator[str]:
             f"Busy threads used {cpu / sum(busy.values()):.0%} of a core. They wait for the disk, the network, a GPU or "
             "Python's lock; if it is the lock, raise processes."
         )
-    if (peak := figures.metrics.get("peak_memory", 0)) > 0.8:
-        yield f"A worker reached {peak:.0%} of its memory. Use fewer processes per node, or smaller chunks."
-    seconds = sum(seconds for _, seconds in figures.kinds.values())
+    if figures.metrics.peak_memory > 0.8:
+        yield f"A worker reached {figures.metrics.peak_memory:.0%} of its memory. Use fewer processes per node, or smaller chunks."
+    seconds = sum(seconds for _, seconds in figures.metrics.kinds.values())
     if figures.tasks > 10_000 and seconds / figures.tasks < _TINY_TASK:
         yield f"Tasks took {1000 * seconds / figures.tasks:.1f} ms on average, close to Dask's own cost. Batch them."

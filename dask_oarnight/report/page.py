@@ -2,24 +2,25 @@
 
 import time
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from datetime import tzinfo
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
 from dask_oarnight import text
 from dask_oarnight.report.figures import COLOURS, Figures, advice, collect
+from dask_oarnight.runs.metrics import ErrorGroup
 from dask_oarnight.runs.snapshot import Snapshot
 from dask_oarnight.tracking.state import RunState
 
 
-def _errors(attempts: Iterable[Figures]) -> dict[str, dict[str, Any]]:
-    grouped: dict[str, dict[str, Any]] = {}
+def _errors(attempts: Iterable[Figures]) -> dict[str, ErrorGroup]:
+    grouped: dict[str, ErrorGroup] = {}
     for figures in attempts:
-        for cause, error in figures.metrics.get("errors", {}).items():
-            grouped.setdefault(cause, error | {"count": 0})["count"] += error["count"]
-    return dict(sorted(grouped.items(), key=lambda item: -item[1]["count"]))
+        for cause, error in figures.metrics.errors.items():
+            grouped.setdefault(cause, replace(error, count=0)).count += error.count
+    return dict(sorted(grouped.items(), key=lambda item: -item[1].count))
 
 
 def _charts(attempts: list[Figures], zone: tzinfo) -> Mapping[str, object]:

@@ -122,7 +122,7 @@ def is_global(value: object) -> bool:
 def mark_copies() -> None:
     """From now on, a pickled global generator comes back as a ``GlobalCopy``."""
     copyreg.pickle(random.Random, _reduce_python)
-    with suppress(ImportError):
+    with suppress(ImportError):  # NumPy is optional.
         import numpy.random
 
         copyreg.pickle(numpy.random.RandomState, _reduce_numpy)

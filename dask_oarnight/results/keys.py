@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from dask_oarnight.results import code
-from dask_oarnight.results.parts import ATOMS, Parts, Shape
+from dask_oarnight.results.global_variables import ATOMS
+from dask_oarnight.results.parts import Parts, Shape
 
 FUNCTION = "function"
 # This version writes equal values alike, however they are shared or interned.
@@ -106,7 +107,7 @@ class Fingerprint:
         ordered = list(tokens.items())
         apart: dict[str, object] = {}
         while parts.has_pending():
-            label, value = parts.pending.pop()
+            label, value = parts.globals.pending.pop()
             token = self._token(value, {})
             if _digest(apart.setdefault(label, token)) != _digest(token):
                 return False
@@ -130,7 +131,9 @@ class Fingerprint:
             return []
         before, after = self.digests(), now.digests()
         changed = [label for label in before | after if before.get(label) != after.get(label)]
-        self.parts.lasting |= {label for label in now.parts.lasting if not label.startswith("class ")}
+        self.parts.globals.lasting |= {
+            label for label in now.parts.globals.lasting if not label.startswith("class ")
+        }
         return changed or [FUNCTION]
 
     def are_task_copies(self, labels: Sequence[str]) -> bool:
@@ -138,7 +141,9 @@ class Fingerprint:
         function = self._function
         if not isinstance(function, types.FunctionType) or not code.is_shipped(function.__globals__):
             return False
-        return not any(label.startswith("argument ") or label in self.parts.lasting for label in labels)
+        return not any(
+            label.startswith("argument ") or label in self.parts.globals.lasting for label in labels
+        )
 
     def _token(self, root: Any, seen: Seen) -> object:
         """Iterative, since a chain of objects can be longer than Python's stack."""
@@ -240,7 +245,7 @@ def _held(function: Callable[..., Any]) -> Iterator[tuple[str, Any]]:
     body = function.__code__
     if function.__closure__:
         for name, cell in zip(body.co_freevars, function.__closure__, strict=True):
-            with suppress(ValueError):
+            with suppress(ValueError):  # The variable has no value yet.
                 yield f"variable {name}", cell.cell_contents
     if function.__defaults__:
         names = reversed(body.co_varnames[: body.co_argcount])

@@ -51,12 +51,14 @@ class Modules:
                 if not path or path.startswith(code.OWN_PACKAGE) or is_under(path, self._places.run):
                     continue
                 if "-packages/" in path:
-                    packages.add(package := name.partition(".")[0])
+                    package = name.partition(".")[0]
+                    packages.add(package)
                     self._installed[package].add(path)
                 elif not code.is_library_file(path) and not is_under(path, self._places.scratch):
                     paths.add(os.path.abspath(path))
             for package in packages - _TOOL_MODULES:
-                if len(own := self._installed[package]) <= _MOST_MODULES:
+                own = self._installed[package]
+                if len(own) <= _MOST_MODULES:
                     paths.update(path for path in own if stamps.dates(path).size <= _MOST_BYTES)
             for path in paths - self._stamps.keys():
                 self._stamps[path] = stamps.stamp(path)
@@ -97,7 +99,7 @@ class Modules:
 
 
 def _source(module: object) -> str | None:
-    with suppress(AttributeError, KeyError):
+    with suppress(AttributeError, KeyError):  # It is built in, or is no module.
         # Any ordinary access would load a lazy module.
         path = object.__getattribute__(module, "__dict__")["__file__"]
         return path if isinstance(path, str) else None

@@ -9,7 +9,7 @@ from dask_oarnight.results import stamps
 from dask_oarnight.results.keys import Mentions
 from dask_oarnight.results.places import Places, is_under
 from dask_oarnight.results.receipt import Cover, FileEntry, FolderEntry, Receipt, Use
-from dask_oarnight.results.stamps import Stamp, Survey
+from dask_oarnight.results.stamps import Listing, Stamp
 from dask_oarnight.results.validity import Validity, log_stamp
 from dask_oarnight.results.watching import Watch
 
@@ -52,20 +52,20 @@ class Observation:
         self.watch = Watch(self._places)
         self._named = named_paths(mentions, self._places) if mentions.paths or mentions.strings else {}
         self._files_before: dict[str, Stamp] = {}
-        self._folders_before: dict[str, Survey] = {}
+        self._folders_before: dict[str, Listing] = {}
         self._as_path = {os.path.abspath(path) for path in mentions.paths}
         self._directory: str | None = None
         if self._named:
             self._look_at_names(mentions)
         self._scratch_before = (
-            validity.surveys.of(self._places.scratch) if self._places.is_staged_out else None
+            validity.listings.of(self._places.scratch) if self._places.is_staged_out else None
         )
         validity.modules.refresh()
 
     def _look_at_names(self, mentions: Mentions) -> None:
         for path in self._named:
             if os.path.isdir(path):
-                self._folders_before[path] = self._validity.surveys.of(path)
+                self._folders_before[path] = self._validity.listings.of(path)
             else:
                 self._files_before[path] = self._stamp_named(path)
         if not all(map(os.path.isabs, [*map(str, mentions.paths), *likely_files(mentions.strings)])):
@@ -148,7 +148,7 @@ class Observation:
             yield path, existed
             # A folder that was moved into place. An unnamed temporary file opens its folder, which existed.
             if not existed and os.path.isdir(path) and not os.path.islink(path):
-                for name in self._validity.surveys.of(path, fresh=True).files:
+                for name in self._validity.listings.of(path, fresh=True).files:
                     yield os.path.join(path, name), False
 
     def _named_folder(self, folder: str, entries: dict[str, FileEntry]) -> list[FolderEntry]:
@@ -157,7 +157,7 @@ class Observation:
         if any(is_under(path, folder) for path in watch.written) and not watch.has_children:
             return []  # Other tasks put their output there too.
         before = self._folders_before.get(folder)
-        after = validity.surveys.of(folder, fresh=watch.has_children)
+        after = validity.listings.of(folder, fresh=watch.has_children)
         is_opened = any(is_under(path, folder) for path in (*watch.read, *watch.appended, *watch.written))
         if not after.is_whole:
             if is_opened:
@@ -202,14 +202,14 @@ class Observation:
                 yield FileEntry(
                     name, use, stamps.stamp(path) if use is Use.STAGED else log_stamp(path, found.size)
                 )
-        after = self._validity.surveys.of(places.scratch, fresh=watch.has_children)
+        after = self._validity.listings.of(places.scratch, fresh=watch.has_children)
         for name in _differences(self._scratch_before, after):
             path = os.path.join(places.scratch, name)
             if path not in seen and places.staged_name(path):
                 yield FileEntry(name, Use.STAGED_UNSEEN, after.files[name])
 
 
-def _differences(before: Survey | None, after: Survey) -> list[str]:
+def _differences(before: Listing | None, after: Listing) -> list[str]:
     """The files that are new or changed."""
     if before is after:
         return []

@@ -16,12 +16,9 @@ from pathlib import PurePath
 from typing import Any
 
 from dask_oarnight.results import code, exemptions, generators
+from dask_oarnight.results.global_variables import ATOMS, Globals, ImportedModule, data_names, is_imported
 
-ATOMS = frozenset({str, int, float, bool, complex, type(None), type(Ellipsis)})
-_PLAIN_DATA = ATOMS | {bytes, tuple, list, dict, set, frozenset}
 _MEMBERS = (staticmethod, classmethod, property, cached_property)
-# A function that uses one of these can read a variable without naming it.
-_LOOKUPS = frozenset({"getattr", "vars", "globals", "eval", "__dict__"})
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 _CHUNK = 2**24
 
@@ -48,10 +45,6 @@ class Shape:
         self.is_foreign = is_foreign
 
 
-class _Import(str):
-    """Stands for a module that a global holds. Only the functions that use the global can read it."""
-
-
 def _flat(mapping: Mapping[Any, Any]) -> list[Any]:
     return list(chain.from_iterable(mapping.items()))
 
@@ -59,28 +52,22 @@ def _flat(mapping: Mapping[Any, Any]) -> list[Any]:
 class Parts:
     """Takes apart the values of one call.
 
-    A global or a class is only named where it is used, and joins ``pending`` to be hashed by itself: a worker
-    holds several copies of each, in no fixed arrangement. With ``number_namespaces``, the copies are told apart.
     ``earlier`` is the same call before it ran.
     """
 
     def __init__(self, code_root: str, earlier: "Parts | None", number_namespaces: bool) -> None:
-        self._root, self._earlier, self._number_namespaces = code_root, earlier, number_namespaces
+        self._root, self._earlier = code_root, earlier
+        self.globals = Globals(number_namespaces)
         # Keeps each value alive, so that its id stays its own.
         self._shapes: dict[int, tuple[Any, Shape]] = {}
-        self._namespaces: dict[int, int] = {}
-        self._queued: set[tuple[int, str]] = set()
         self._attribute_names: dict[int, frozenset[Any]] = {}
         self._unread: dict[int, Any] = {}
         self._modules: list[types.ModuleType] = []
         self._names: set[str] = set()
-        self.pending: list[tuple[str, Any]] = []
         # The user's classes, so that a saved result can be rebuilt with today's.
         self.classes: dict[str, type] = {}
         self.generator_copies: list[generators.GlobalCopy] = []
         self.strings: list[str] = []
-        # Labels of the globals that belong to a module, and so outlive the task.
-        self.lasting: set[str] = set()
         # Whether a value holds state that pickle, and so the first release's keys, would not see.
         self.has_hidden_state = False
 
@@ -102,7 +89,7 @@ class Parts:
             return Shape(kind.__name__, list(value), is_mutable=kind is set, is_unordered=True)
         if kind is bytes or kind is bytearray:
             return Shape((kind.__name__, hashlib.sha256(value).digest()), is_mutable=kind is bytearray)
-        if kind is _Import:
+        if kind is ImportedModule:
             return Shape(("import", str(value)))
         if issubclass(kind, type):
             return self._class(value)
@@ -228,8 +215,8 @@ class Parts:
             if not exemptions.is_bookkeeping(cls, key, member)
         }
         label = f"class {name.removeprefix('__main__:')}"
-        self.pending.append((label, (cls.__name__, type(cls), cls.__bases__, members)))
-        self.lasting.add(label)
+        self.globals.pending.append((label, (cls.__name__, type(cls), cls.__bases__, members)))
+        self.globals.lasting.add(label)
         return Shape(("class", name))
 
     def _function(self, function: types.FunctionType) -> Shape:
@@ -263,51 +250,13 @@ class Parts:
         self.strings += facts.strings
         self._names.update(facts.names, facts.strings)
         is_dynamic = not facts.names.isdisjoint(("globals", "eval"))
-        read = self._queue(
-            namespace, [*facts.globals, *(_data_names(namespace) if is_dynamic else ())], facts
+        read = self.globals.queue(
+            namespace, [*facts.globals, *(data_names(namespace) if is_dynamic else ())], facts
         )
         return Shape(("function", name, function.__name__, identity, read), parts)
 
-    def _queue(self, namespace: dict[str, Any], names: Iterable[str], facts: code.CodeFacts | None) -> object:
-        """Have these variables hashed. Returns their labels."""
-        labels = []
-        for name in names:
-            if name not in namespace or name in ("__file__", "__builtins__"):
-                continue
-            label, value = self._label(namespace, name), namespace[name]
-            labels.append(label)
-            if facts and isinstance(value, types.ModuleType) and _is_imported(value):
-                # "settings.SCALE" reads a global too.
-                self._queue_attributes(value, {*facts.names, *facts.strings}, set())
-            if (id(namespace), name) not in self._queued:
-                self._queued.add((id(namespace), name))
-                is_module = isinstance(value, types.ModuleType) and _is_imported(value)
-                self.pending.append((label, _Import(value.__name__) if is_module else value))
-                if not code.is_shipped(namespace):
-                    self.lasting.add(label)
-        return tuple(labels)
-
-    def _label(self, namespace: dict[str, Any], name: str) -> str:
-        module = namespace.get("__name__")
-        label = f"global {name}" if module in code.MAIN else f"global {module}.{name}"
-        if self._number_namespaces:
-            label += "'" * self._namespaces.setdefault(id(namespace), len(self._namespaces))
-        return label
-
-    def _queue_attributes(self, module: types.ModuleType, names: set[str], visited: set[int]) -> None:
-        if id(module) in visited or code.is_library(module.__name__):
-            return
-        visited.add(id(module))
-        namespace = vars(module)
-        wanted = names.intersection(namespace)
-        wanted.update(() if names.isdisjoint(_LOOKUPS) else _data_names(namespace))
-        self._queue(namespace, sorted(wanted), None)
-        for name in sorted(wanted):
-            if isinstance(namespace[name], types.ModuleType):
-                self._queue_attributes(namespace[name], names, visited)
-
     def _module(self, module: types.ModuleType) -> Shape:
-        if not _is_imported(module):
+        if not is_imported(module):
             self.has_hidden_state = True
             return Shape("module", _flat(_without(vars(module), ("__builtins__",))), is_mutable=True)
         self._modules.append(module)
@@ -315,21 +264,10 @@ class Parts:
 
     def has_pending(self) -> bool:
         # A module that is passed around can be read by any of the call's functions, so it comes last.
-        for module in () if self.pending else self._modules:
-            self._queue_attributes(module, self._names, set())
-            self.has_hidden_state |= bool(self.pending)
-        return bool(self.pending)
-
-
-def _is_imported(module: types.ModuleType) -> bool:
-    name = getattr(module, "__name__", "")
-    return sys.modules.get(name) is module or code.is_library(name)
-
-
-def _data_names(namespace: dict[str, Any]) -> list[str]:
-    return sorted(
-        name for name, value in namespace.items() if type(value) in _PLAIN_DATA and name[:2] != "__"
-    )
+        for module in () if self.globals.pending else self._modules:
+            self.globals.queue_attributes(module, self._names, set())
+            self.has_hidden_state |= bool(self.globals.pending)
+        return bool(self.globals.pending)
 
 
 def _without(attributes: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
@@ -358,7 +296,7 @@ def _attributes(value: Any, kind: type) -> dict[str, Any]:
     for base in kind.__mro__:
         for name, member in vars(base).items() if "__slots__" in vars(base) else ():
             if isinstance(member, types.MemberDescriptorType):
-                with suppress(AttributeError):
+                with suppress(AttributeError):  # The slot is empty.
                     attributes[name] = member.__get__(value)
     return attributes
 

@@ -93,7 +93,7 @@ def names_digest(folder: str) -> str:
     return hashlib.sha256(ascii(names).encode()).hexdigest()[:32]
 
 
-class Survey:
+class Listing:
     """The files under a folder, by relative path. It is whole unless they are too many."""
 
     def __init__(self, folder: str, deep: bool, leave_out: str) -> None:
@@ -104,10 +104,12 @@ class Survey:
         pending, visited = [folder], {leave_out}
         while pending and self.is_whole:
             directory = pending.pop()
-            if (real := os.path.realpath(directory)) not in visited:
+            real = os.path.realpath(directory)
+            if real not in visited:
                 visited.add(real)
                 below = self._list(directory, len(folder.rstrip(os.sep)) + 1)
-                pending += below if deep else []
+                if deep:
+                    pending += below
         now = time.monotonic()
         self.good_until = now + (now - began) * _PATIENCE if len(self.files) > _FEW_FILES else 0
 
@@ -118,7 +120,7 @@ class Survey:
     def _list(self, directory: str, prefix_length: int) -> list[str]:
         """Returns its folders."""
         folders = []
-        with suppress(OSError), os.scandir(directory) as entries:
+        with suppress(OSError), os.scandir(directory) as entries:  # Unreadable counts as empty.
             for entry in entries:
                 found = dates(entry.path)
                 if found.is_file:
@@ -128,19 +130,19 @@ class Survey:
         return sorted(folders)
 
 
-class Surveys:
+class ListingCache:
     """Keeps the time spent looking at large folders to a small share of a process's."""
 
     def __init__(self, leave_out: str) -> None:
         self._leave_out = os.path.realpath(leave_out)
-        self._latest: dict[tuple[str, bool], Survey] = {}
+        self._latest: dict[tuple[str, bool], Listing] = {}
 
-    def of(self, folder: str, deep: bool = True, fresh: bool = False) -> Survey:
-        survey = self._latest.get((folder, deep))
-        if survey is None or (survey.is_whole and (fresh or time.monotonic() > survey.good_until)):
-            survey = Survey(folder, deep, self._leave_out)
-            if survey.good_until:
-                self._latest[folder, deep] = survey
+    def of(self, folder: str, deep: bool = True, fresh: bool = False) -> Listing:
+        listing = self._latest.get((folder, deep))
+        if listing is None or (listing.is_whole and (fresh or time.monotonic() > listing.good_until)):
+            listing = Listing(folder, deep, self._leave_out)
+            if listing.good_until:
+                self._latest[folder, deep] = listing
             else:
                 self._latest.pop((folder, deep), None)
-        return survey
+        return listing

@@ -131,7 +131,8 @@ class Store:
             if offset + length > os.fstat(file.fileno()).st_size:
                 raise EOFError
             for start in range(0, length, _BLOCK):
-                digest.update(block := os.pread(file.fileno(), min(_BLOCK, length - start), offset + start))
+                block = os.pread(file.fileno(), min(_BLOCK, length - start), offset + start)
+                digest.update(block)
             if digest.digest()[:16] != checksum:
                 raise ValueError("wrong checksum")
             record: BinaryIO = io.BytesIO(block) if length <= _BLOCK else file
@@ -150,7 +151,7 @@ class Store:
             listed = os.listdir(self._directory) if os.path.isdir(self._directory) else []
             for name in listed:
                 if name.endswith(".index") and name[:-6] != self._own:
-                    with suppress(OSError):
+                    with suppress(OSError):  # Its results are misses until the next reading.
                         self._read_index(name[:-6])
             self._refreshed = time.monotonic()
             # The first reading takes in all earlier attempts, and says nothing of the next one's cost.

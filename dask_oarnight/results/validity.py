@@ -11,7 +11,7 @@ from dask_oarnight.results.modules import Modules
 from dask_oarnight.results.past import Past
 from dask_oarnight.results.places import Places
 from dask_oarnight.results.receipt import Cover, FileEntry, FolderEntry, Receipt, Use
-from dask_oarnight.results.stamps import Stamp, Surveys
+from dask_oarnight.results.stamps import ListingCache, Stamp
 from dask_oarnight.runs import files
 
 _STAGED_USES = (Use.STAGED, Use.STAGED_LOG, Use.STAGED_UNSEEN)
@@ -24,7 +24,7 @@ class Validity:
 
     def __init__(self, places: Places, past: Past) -> None:
         self.places, self._past = places, past
-        self.surveys = Surveys(leave_out=os.path.dirname(places.run))
+        self.listings = ListingCache(leave_out=os.path.dirname(places.run))
         self.modules = Modules(places)
         self._logs: set[str] = set()
         self._untouched: dict[tuple[str, int], bool] = {}
@@ -53,7 +53,7 @@ class Validity:
         if stamps.matches(path, file.stamp):
             return True
         if file.use is Use.MENTIONED and file.stamp == stamps.ABSENT:
-            with suppress(OSError):
+            with suppress(OSError):  # What cannot be dated counts as changed.
                 if self._past.is_during_an_attempt(os.stat(path).st_ctime_ns):
                     return True
         return file.use in (Use.NAMED, Use.MENTIONED) and self.is_log(path)
@@ -63,12 +63,15 @@ class Validity:
         name = self.places.portable(folder)
         if cover is Cover.NAMES:
             return FolderEntry(name, cover, 0, stamps.names_digest(folder))
-        survey = self.surveys.of(folder, deep=cover is not Cover.FILES)
-        if (cover, newest) not in survey.summaries:
-            covered = sorted(self._covered(survey.files, cover, newest))
+        listing = self.listings.of(folder, deep=cover is not Cover.FILES)
+        if (cover, newest) not in listing.summaries:
+            covered = sorted(self._covered(listing.files, cover, newest))
             latest = max((date for _, _, date in covered), default=0) if newest is None else newest
-            survey.summaries[cover, newest] = latest, hashlib.sha256(ascii(covered).encode()).hexdigest()[:32]
-        return FolderEntry(name, cover, *survey.summaries[cover, newest])
+            listing.summaries[cover, newest] = (
+                latest,
+                hashlib.sha256(ascii(covered).encode()).hexdigest()[:32],
+            )
+        return FolderEntry(name, cover, *listing.summaries[cover, newest])
 
     def _covered(
         self, found: dict[str, Stamp], cover: Cover, newest: int | None
@@ -100,7 +103,7 @@ class Validity:
         """Tell other calls that merely hold this name that tasks append to the file."""
         if path not in self._logs:
             self._logs.add(path)
-            with suppress(OSError):
+            with suppress(OSError):  # Without the mark, those calls only miss.
                 self._log_mark(path).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 files.first_to_mark(self._log_mark(path))
 
@@ -118,7 +121,7 @@ class Validity:
         # The first look counts, since this attempt's tasks go on to add their own files.
         if (path, attempt) not in self._untouched:
             if os.path.isdir(path):
-                dates = [stamp.changed for stamp in self.surveys.of(path).files.values()]
+                dates = [stamp.changed for stamp in self.listings.of(path).files.values()]
                 dates.append(os.stat(path).st_ctime_ns)
             else:
                 dates = [0 if self.is_log(path) else stamps.dates(path).changed]

@@ -5,7 +5,7 @@ import os
 from dask_oarnight import text
 from dask_oarnight.night.common import staging
 from dask_oarnight.options.request import Request
-from dask_oarnight.results.grounds import Grounds
+from dask_oarnight.results.conditions import Conditions
 from dask_oarnight.runs.history import History
 from dask_oarnight.runs.snapshot import Snapshot
 
@@ -32,7 +32,7 @@ def results_for(
     def came_home(path: str) -> bool:
         return staging.is_named(os.path.relpath(path, home), request.stage_out)
 
-    grounds = Grounds(history, number, snapshot, request, came_home)
-    folder, changed = grounds.choose_folder()
+    conditions = Conditions(history, number, snapshot, request, came_home)
+    folder, changed = conditions.choose_folder()
     why_not = f"Earlier results are not reused: the {' and '.join(changed)} changed." if changed else None
-    return grounds.digests | {"folder": folder}, why_not
+    return conditions.digests | {"folder": folder}, why_not

@@ -41,17 +41,17 @@ def complaint(run, request):
 
     def complaint(at_night=lambda: None, by_day=lambda: None):
         run.end()
-        grounds = opening()[0]
+        conditions = opening()[0]
         run.start(
-            {key: grounds[key] for key in ("code", "packages", "inputs", "folder")}
+            {key: conditions[key] for key in ("code", "packages", "inputs", "folder")}
             if request.param
-            else grounds
+            else conditions
         )
         at_night()
         run.end()
         by_day()
         after, why = opening()
-        assert (after["folder"] == grounds["folder"]) == (why is None)
+        assert (after["folder"] == conditions["folder"]) == (why is None)
         return why and why.removeprefix("Earlier results are not reused: ")
 
     complaint.is_first_release = request.param

@@ -40,8 +40,11 @@ def _stats(paths: Iterable[str]) -> list[tuple[str, int, int]]:
     return sorted(found)
 
 
-class Grounds:
-    """``came_home`` tells whether ``stage_out`` could have put a file where it is."""
+class Conditions:
+    """The code, packages and inputs of one attempt, as digests.
+
+    ``came_home`` tells whether ``stage_out`` could have put a file where it is.
+    """
 
     def __init__(
         self,
