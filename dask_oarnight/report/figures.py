@@ -110,8 +110,9 @@ def _load_advice(figures: Figures) -> Iterator[str]:
             f"Busy threads used {cpu / sum(busy.values()):.0%} of a core. They wait for the disk, the network, a GPU or "
             "Python's lock; if it is the lock, raise processes."
         )
-    if figures.metrics.peak_memory > 0.8:
-        yield f"A worker reached {figures.metrics.peak_memory:.0%} of its memory. Use fewer processes per node, or smaller chunks."
+    peak = figures.metrics.peak_memory
+    if peak > 0.8:
+        yield f"A worker reached {peak:.0%} of its memory. Use fewer processes per node, or smaller chunks."
     seconds = sum(seconds for _, seconds in figures.metrics.kinds.values())
     if figures.tasks > 10_000 and seconds / figures.tasks < _TINY_TASK:
         yield f"Tasks took {1000 * seconds / figures.tasks:.1f} ms on average, close to Dask's own cost. Batch them."

@@ -18,8 +18,7 @@ from dask_oarnight.backends.local import LocalBackend
 from dask_oarnight.night.common import messages
 from dask_oarnight.night.common.link import Link
 from dask_oarnight.night.common.plan import Plan
-from dask_oarnight.night.supervisor import main as supervisor
-from dask_oarnight.night.supervisor import server
+from dask_oarnight.night.supervisor import lifecycle, server
 from dask_oarnight.options import config
 from dask_oarnight.runs import creation, events
 from dask_oarnight.runs.folder import RunFolder
@@ -53,7 +52,7 @@ class Simulated(LocalBackend):
         return ["false"] if node in DEAD else ["cat", os.environ["SIMULATOR_PIPE"]]
 
 
-class Supervisor(supervisor.Supervisor):
+class Supervisor(lifecycle.Supervisor):
     def _python(self, role, *arguments, flags=None):
         real = role == "script"
         return super()._python(role, flags=flags) if real else self._backend.on_node("", [], None)
