@@ -8,7 +8,16 @@ from typing import Any
 
 from dask_oarnight import text
 from dask_oarnight.backends import base
-from dask_oarnight.backends.base import Busy, CommandTimeout, Fallback, NotSent, OverLimit, Submission, Window
+from dask_oarnight.backends.base import (
+    Busy,
+    CommandTimeout,
+    Fallback,
+    Job,
+    NotSent,
+    OverLimit,
+    Submission,
+    Window,
+)
 from dask_oarnight.booking import sharing, triggers
 from dask_oarnight.booking.window_finder import WindowFinder
 from dask_oarnight.errors import BackendDown, NoRoom, Refused
@@ -80,28 +89,32 @@ class Booker:
                 self._place(self._folder.history(), when)
                 return
             except BackendDown as error:
-                if not identity and not self._answers():
+                if not identity and self._own_jobs(give_up) is None:
                     raise  # No passing failure: nothing works here, and the user is there to mend it.
                 self._queue_after_failure(history, error, when)
             time.sleep(max(next_try(self._folder.history().current) - time.time(), 0))
-            if not self._needs_another_try() or time.monotonic() > give_up:
+            if not self._needs_another_try(give_up) or time.monotonic() > give_up:
                 return
 
-    def _answers(self) -> bool:
-        try:
-            self.finder.backend.own_jobs()
-        except BackendDown:
-            return False
-        return True
+    def _own_jobs(self, give_up: float) -> list[Job] | None:
+        """None if the batch system still does not answer after a few tries."""
+        for pause in range(_TRIES_BY_DAY):
+            time.sleep(pause)
+            try:
+                return self.finder.backend.own_jobs()
+            except BackendDown:
+                if time.monotonic() > give_up:
+                    break
+        return None
 
-    def _needs_another_try(self) -> bool:
+    def _needs_another_try(self, give_up: float) -> bool:
         """Only once the batch system has said that the last one left no job."""
         state = RunState(self._folder, self._folder.history())
         if state.history.current.unanswered:
-            try:
-                adopt(state, self.finder.backend.own_jobs())
-            except BackendDown:
+            own_jobs = self._own_jobs(give_up)
+            if own_jobs is None:
                 return False
+            adopt(state, own_jobs)
             self.attach_missing_hook()
         return state.status is Status.QUEUED
 
@@ -120,10 +133,8 @@ class Booker:
         except BackendDown as error:
             self._queue_after_failure(history, error, when)
         except Refused as error:
-            reason, since = (
-                f"It could not be booked. {error}",
-                (queued and queued.refused_since) or time.time(),
-            )
+            reason = f"It could not be booked. {error}"
+            since = (queued and queued.refused_since) or time.time()
             if time.time() - since < _LASTING_REFUSAL:
                 self._queue(history, reason, self._expiry(when), refused_since=since, retry_at=time.time())
             else:

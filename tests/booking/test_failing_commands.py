@@ -116,3 +116,12 @@ def test_a_refused_continuation_waits_and_fails_only_if_the_refusal_lasts(simula
     assert (state.status, "the queue is closed" in state.history.reason) == ("QUEUED", True)
     simulated.pass_time(3600)
     assert backlog.deploy(simulated.state, [])[0].status == "FAILED"
+
+
+def test_a_run_is_booked_by_day_although_each_command_fails_once(simulated):
+    def first_call_fails(words):
+        is_first = [call[0] for call in simulated.calls].count(words[0]) == 1
+        return ("fail", False) if is_first else None
+
+    simulated.fault = first_call_fails
+    assert (simulated.book().history().status, len(simulated.system.live())) == ("BOOKED", 1)
