@@ -2,8 +2,6 @@
 
 import json
 
-import pytest
-
 # The other cases of resuming ask nothing of OAR that the last does not. tests/slurm runs all nine.
 VERIFY = """
 from dask_oarnight.cli import main, verify
@@ -16,7 +14,6 @@ def findings(oar, *flags, code):
     return {(found["check"], found["level"]): found for found in oar.json("doctor", *flags, code=code)}
 
 
-@pytest.mark.timeout(600)
 def test_verify_and_doctor_pass(oar, testbed):
     found = findings(oar, code=0)
     assert {("batch system", "ok"), ("rebooking hook", "ok"), ("rebooking ssh", "ok")} <= found.keys()

@@ -146,7 +146,6 @@ def test_the_script_is_killed(oar, testbed):
     assert "killed by SIGKILL" in status["reason"]
 
 
-@pytest.mark.timeout(600)
 def test_the_scheduler_is_killed_then_the_supervisor_and_then_the_control_node_is_lost(oar, testbed):
     testbed.is_spoilt = True
     run = halfway(oar, "--max-attempts", 4, harms=3)

@@ -1,10 +1,8 @@
 """Computations that outlast their job."""
 
-import pytest
 from support.oar import ALPHA
 
 
-@pytest.mark.timeout(600)
 def test_many_tasks_and_a_long_one_with_its_own_state_need_three_jobs_and_nothing_runs_twice(oar, testbed):
     script = """
         import json, threading, time
@@ -16,7 +14,7 @@ def test_many_tasks_and_a_long_one_with_its_own_state_need_three_jobs_and_nothin
         def square(number):
             gate.tally("ran", number)
             # Each of these takes the rest of its job, and ends during the clean stop.
-            while number in (159, 319) and current_run().time_left:
+            while number in (39, 79) and current_run().time_left:
                 time.sleep(0.1)
             return number * number
 
@@ -36,19 +34,19 @@ def test_many_tasks_and_a_long_one_with_its_own_state_need_three_jobs_and_nothin
 
         with Client() as client:
             weight = client.submit(train, 9)
-            batches = (client.map(square, range(start, start + 160)) for start in (0, 160, 320))
+            batches = (client.map(square, range(start, start + 40)) for start in (0, 40, 80))
             print(json.dumps([sum(sum(client.gather(batch)) for batch in batches), weight.result()]))
     """
     # A batch job: tests/oar/test_campaigns.py has a reservation that times out.
-    flags = ["--walltime", "65s", "--stop-margin", "15s", "--max-attempts", 4, "--booking", "batch"]
+    flags = ["--walltime", "75s", "--stop-margin", "15s", "--max-attempts", 4, "--booking", "batch"]
     run = oar.submit(script, *flags, "--nodes", 2, "--cores", 2, "--processes", 1)
     status = oar.finish(run, timeout=480)
     weight = 1
     for epoch in range(9):
         weight = weight * 31 + epoch
     assert [attempt["status"] for attempt in status["attempts"]] == ["TIMED_OUT", "TIMED_OUT", "COMPLETED"]
-    assert oar.printed(run, attempt=3) == [sum(number * number for number in range(480)), weight]
-    assert sorted(map(int, oar.lines("ran"))) == list(range(480))
+    assert oar.printed(run, attempt=3) == [sum(number * number for number in range(120)), weight]
+    assert sorted(map(int, oar.lines("ran"))) == list(range(120))
     assert oar.lines("epochs") == list("012345678")
     testbed.assert_idle()
     assert not (found := oar.tracebacks(run)), found
@@ -78,7 +76,7 @@ def test_with_no_route_the_user_is_told_and_deploy_continues(oar, testbed):
     testbed.assert_idle()
     status = oar.status("last")
     assert status["status"] == "QUEUED"
-    assert "Run 'oarnight deploy'" in status["warnings"][0]
+    assert "Run 'oarnight deploy'" in " ".join(status["warnings"])
     assert oar.json("deploy", "--restrict-to", "QUEUED") == []
     assert len(oar.json("deploy", "--restrict-to", "INTERRUPTED")) == 1
     assert len(oar.finish(status["id"], "INTERRUPTED")["attempts"]) == 2

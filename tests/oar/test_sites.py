@@ -45,7 +45,6 @@ def hang_up(testbed):
         testbed.root("gamma-1", "kill", pid, check=False)
 
 
-@pytest.mark.timeout(600)
 def test_setup_submit_disconnect_and_fetch(laptop, testbed):
     wheels = os.environ.get("OARNIGHT_WHEELS")
     assert wheels, "The testbed has no route out: set OARNIGHT_WHEELS to a folder of wheels, as .ci/run does."

@@ -123,7 +123,7 @@ def test_four_runs_complete_against_a_limit_of_two(oar, testbed, route):
     if route == "ssh":
         testbed.stop_hooks()
     oar.write("script.py", MARK)
-    moment = (datetime.now(PARIS) + timedelta(seconds=60)).isoformat()
+    moment = (datetime.now(PARIS) + timedelta(seconds=90)).isoformat()
     receipts = [
         oar.oarnight("submit", "--reservation", moment, *TINY, "script.py", n).stdout for n in range(4)
     ]
