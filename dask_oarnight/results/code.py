@@ -108,7 +108,7 @@ def is_found_by_name(value: Any) -> bool:
     return found is value
 
 
-def is_shipped(namespace: dict[str, Any]) -> bool:
+def is_shipped(namespace: dict[str, object]) -> bool:
     """Whether these globals are a copy that came with a task, rather than a module's own."""
     return getattr(sys.modules.get(namespace.get("__name__", "")), "__dict__", None) is not namespace
 

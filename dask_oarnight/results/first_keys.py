@@ -67,7 +67,9 @@ class FirstKey:
         # The user's classes, so that a saved result can be rebuilt with today's.
         self.classes: dict[str, type] = {}
 
-    def add_call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def add_call(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, object]
+    ) -> None:
         """Raises if something cannot be encoded."""
         self._add(function)
         self._in_arguments = True
@@ -277,7 +279,7 @@ class FirstKey:
             and _is_installed_file(function.__code__.co_filename)
         )
 
-    def _add_namespace(self, namespace: dict[str, Any], names: tuple[str, ...], visited: set[str]) -> None:
+    def _add_namespace(self, namespace: dict[str, object], names: tuple[str, ...], visited: set[str]) -> None:
         for name in names:
             if name in namespace and name not in ("__file__", "__builtins__"):
                 value = namespace[name]

@@ -29,7 +29,9 @@ class Globals:
         # Labels of the globals that belong to a module, and so outlive the task.
         self.lasting: set[str] = set()
 
-    def queue(self, namespace: dict[str, Any], names: Iterable[str], facts: code.CodeFacts | None) -> object:
+    def queue(
+        self, namespace: dict[str, object], names: Iterable[str], facts: code.CodeFacts | None
+    ) -> object:
         """Have these variables hashed. Returns their labels."""
         labels = []
         for name in names:
@@ -48,7 +50,7 @@ class Globals:
                     self.lasting.add(label)
         return tuple(labels)
 
-    def _label(self, namespace: dict[str, Any], name: str) -> str:
+    def _label(self, namespace: dict[str, object], name: str) -> str:
         module = namespace.get("__name__")
         label = f"global {name}" if module in code.MAIN else f"global {module}.{name}"
         if self._number_namespaces:
@@ -73,7 +75,7 @@ def is_imported(module: types.ModuleType) -> bool:
     return sys.modules.get(name) is module or code.is_library(name)
 
 
-def data_names(namespace: dict[str, Any]) -> list[str]:
+def data_names(namespace: dict[str, object]) -> list[str]:
     return sorted(
         name for name, value in namespace.items() if type(value) in _PLAIN_DATA and name[:2] != "__"
     )

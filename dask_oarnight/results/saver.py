@@ -60,7 +60,7 @@ class Saver:
         self,
         function: Callable[..., Any],
         args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        kwargs: dict[str, object],
         is_task: bool = False,
     ) -> Any:
         """``is_task`` says that the call is the whole of a Dask task."""
@@ -85,7 +85,7 @@ class Saver:
         return result
 
     def _begin(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], is_task: bool
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, object], is_task: bool
     ) -> _Lookup | None:
         try:
             return _Lookup(function, Fingerprint(self._places.code_root, function, args, kwargs), is_task)
@@ -102,7 +102,7 @@ class Saver:
             self._cannot_save(lookup.function, f"its files cannot be checked ({error})")
             return None
 
-    def _find(self, lookup: _Lookup, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Found | None:
+    def _find(self, lookup: _Lookup, args: tuple[Any, ...], kwargs: dict[str, object]) -> Found | None:
         fingerprint = lookup.fingerprint
         found = self._store.load(fingerprint.key, fingerprint.parts.classes, partial(self._accepts, lookup))
         if not found and not lookup.objection and self._store.has_first_release_records:
@@ -128,7 +128,7 @@ class Saver:
         return objection is None
 
     def _find_from_first_release(
-        self, lookup: _Lookup, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, lookup: _Lookup, args: tuple[Any, ...], kwargs: dict[str, object]
     ) -> Found | None:
         fingerprint, places = lookup.fingerprint, self._places
         if fingerprint.parts.has_hidden_state:

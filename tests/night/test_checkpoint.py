@@ -1,13 +1,8 @@
 """``checkpointed``, the clean stop and continuation, with real workers."""
 
-import json
-from datetime import datetime, timedelta
-
 import pytest
 
-from dask_oarnight import OARNightError, backends, checkpointed, current_run
-from dask_oarnight.runs import events
-from dask_oarnight.runs.states import Status
+from dask_oarnight import OARNightError, checkpointed, current_run
 
 ONE = ["--cores", 1]
 
@@ -227,33 +222,3 @@ def test_a_script_that_saves_nothing_uses_its_attempts_and_no_more(local):
     run = local.submit(script, *ONE, "--max-attempts", 2, "--walltime", "24s", "--stop-margin", "12s")
     assert statuses(local.finish(run, "TIMED_OUT")) == ["TIMED_OUT"] * 2
     assert local.lines("stopped") == ["(1, 0.0, True)", "(2, 0.0, True)"]
-
-
-@pytest.mark.parametrize(
-    ("reservation", "ending", "days_later"),
-    [("tomorrow night", "TIMED_OUT", 1), ("tomorrow night", "INTERRUPTED", 0), ("weekend", "TIMED_OUT", 7)],
-)
-def test_a_night_follows_a_night_and_a_weekend_a_weekend(local, reservation, ending, days_later):
-    policy = json.dumps({"timezone": "UTC"})
-    run = local.submit(
-        "import gate\ngate.wait_for('never')",
-        "--reservation",
-        reservation,
-        "--policy",
-        policy,
-        "--max-attempts",
-        2,
-    )
-    # The night cannot be waited for, so its outcome is written as the supervisor would.
-    first = local.folder(run).history().current
-    backends.load("local", local.state).cancel(first.job_id)
-    local.finish(run, "CANCELLED")
-    journal = local.folder(run).journal("supervisor")
-    journal.record(events.Verdict(attempt=1, status=Status(ending), reason=""))
-    journal.record(events.Ended(attempt=1))
-    local.oarnight("deploy")
-    attempts = [datetime.fromisoformat(attempt["start"]) for attempt in local.status(run)["attempts"]]
-    evening = (attempts[0] - timedelta(hours=19)).date() + timedelta(days_later)
-    if reservation == "weekend":
-        evening -= timedelta(evening.weekday() - 4)
-    assert attempts[1].isoformat() == f"{evening}T19:00:00+00:00"

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
-from dask_oarnight.backends.base import Backend
+from dask_oarnight.backends.base import InsideJob
 from dask_oarnight.night.supervisor.children import Child, Children
 from dask_oarnight.night.supervisor.node_table import NodeState
 from dask_oarnight.night.supervisor.server import SupervisorServer
@@ -20,7 +20,12 @@ class AgentLauncher:
     """Keeps the command that carries each agent."""
 
     def __init__(
-        self, folder: RunFolder, attempt: int, backend: Backend, children: Children, server: SupervisorServer
+        self,
+        folder: RunFolder,
+        attempt: int,
+        backend: InsideJob,
+        children: Children,
+        server: SupervisorServer,
     ) -> None:
         self._folder, self._attempt, self._backend = folder, attempt, backend
         self._children, self._server = children, server
