@@ -110,7 +110,7 @@ def is_found_by_name(value: Any) -> bool:
 
 def is_shipped(namespace: dict[str, object]) -> bool:
     """Whether these globals are a copy that came with a task, rather than a module's own."""
-    return getattr(sys.modules.get(namespace.get("__name__", "")), "__dict__", None) is not namespace
+    return getattr(sys.modules.get(str(namespace.get("__name__"))), "__dict__", None) is not namespace
 
 
 def full_name(value: Any) -> str:

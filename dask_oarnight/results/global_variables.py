@@ -44,8 +44,9 @@ class Globals:
                 self.queue_attributes(value, {*facts.names, *facts.strings}, set())
             if (id(namespace), name) not in self._queued:
                 self._queued.add((id(namespace), name))
-                is_module = isinstance(value, types.ModuleType) and is_imported(value)
-                self.pending.append((label, ImportedModule(value.__name__) if is_module else value))
+                if isinstance(value, types.ModuleType) and is_imported(value):
+                    value = ImportedModule(value.__name__)
+                self.pending.append((label, value))
                 if not code.is_shipped(namespace):
                     self.lasting.add(label)
         return tuple(labels)
