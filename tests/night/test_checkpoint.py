@@ -132,8 +132,10 @@ def test_what_is_reused_and_what_is_computed_again_across_real_processes(local):
         @checkpointed
         def from_a_task():
             with worker_client() as client:
+                future = client.submit(train, key="train")
+                client.publish_dataset(future, name="for the script, however late it asks")
                 gate.mark("waiting")
-                return client.submit(train, key="train").result()
+                return future.result()
 
         @checkpointed
         def from_the_script():

@@ -89,9 +89,11 @@ class OneRun(RuleBasedStateMachine):
     def look_from_another_cluster(self):
         self.arrange(None)
         elsewhere = self.simulation.system = type(self.system)("two")
+        for _ in self.system.jobs:
+            elsewhere.jobs[elsewhere._add("a stranger's", [])].state = "deleted"
         refresh_status(self.folder)
         self.simulation.system = self.system
-        assert not elsewhere.jobs
+        assert not elsewhere.live()
 
     @rule(plan=mishaps)
     def deploy(self, plan):
