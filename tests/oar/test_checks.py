@@ -4,7 +4,8 @@ import json
 
 # The other cases of resuming ask nothing of OAR that the last does not. tests/slurm runs all nine.
 VERIFY = """
-from dask_oarnight.cli import main, verify
+from dask_oarnight.cli import main
+from dask_oarnight.control import verify
 verify.CASES[:] = [case for case in verify.CASES[:-1] if not case.title.startswith("resume")] + verify.CASES[-1:]
 main(["verify", "--json"])
 """
