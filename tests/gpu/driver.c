@@ -5,10 +5,13 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { NOT_INITIALIZED = 3, NO_DEVICE = 100, ECC_UNCORRECTABLE = 214, NVML_NOT_SUPPORTED = 3, NVML_LOST = 15 };
+enum { NOT_INITIALIZED = 3, NO_DEVICE = 100, INVALID_CONTEXT = 201, ECC_UNCORRECTABLE = 214 };
+enum { NVML_NOT_SUPPORTED = 3, NVML_LOST = 15 };
 
 static char card[80];
-static int initialised_in, ruin;
+static int initialised_in, ruin, context_users;
+/* The shared context is current only in the threads that have launched a kernel, or pushed it. */
+static __thread int has_context;
 
 static int is(const char *name, const char *state) {
     char entry[120];
@@ -42,6 +45,7 @@ static int copy(char *to, const char *from, size_t size) {
 int launch(int error) {
     int code = initialise(getenv("ROCR_VISIBLE_DEVICES") ? "ROCR_VISIBLE_DEVICES" : "CUDA_VISIBLE_DEVICES");
     if (code || ruin) return code ? code : ruin;
+    context_users = has_context = 1;
     ruin = error;
     return 0;
 }
@@ -54,8 +58,16 @@ int cuMemcpyHtoD_v2(char *to, const char *from, size_t size) { return copy(to, f
 int cuMemcpyDtoH_v2(char *to, const char *from, size_t size) { return copy(to, from, size); }
 int cuDeviceGetUuid(char *uuid, int device) { memset(uuid, card[0], 16); return 0; }
 int cuDeviceGetAttribute(int *value, int which, int device) { *value = 3 * is(card, "exclusive"); return 0; }
-int cuCtxSynchronize(void) { return initialised_in ? ruin : NOT_INITIALIZED; }
-int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *is_active) { return NOT_INITIALIZED; }
+int cuCtxSynchronize(void) { return !initialised_in ? NOT_INITIALIZED : has_context ? ruin : INVALID_CONTEXT; }
+int cuCtxPushCurrent_v2(void *context) { has_context++; return 0; }
+int cuCtxPopCurrent_v2(void **context) { has_context--; return 0; }
+int cuDevicePrimaryCtxRetain(void **context, int device) { context_users++; return 0; }
+int cuDevicePrimaryCtxRelease_v2(int device) { context_users--; return 0; }
+
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *is_active) {
+    *is_active = context_users > 0;
+    return initialised_in ? 0 : NOT_INITIALIZED;
+}
 
 int cuGetErrorName(int code, const char **name) {
     *name = code == ECC_UNCORRECTABLE ? "CUDA_ERROR_ECC_UNCORRECTABLE" : NULL;

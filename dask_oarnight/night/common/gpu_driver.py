@@ -17,10 +17,11 @@ NVIDIA, AMD = "nvidia", "amd"
 _HIP_NAMES = ["libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"]
 _TRIAL_BYTES = 2**22
 _COMPUTE_MODE, _EXCLUSIVE_PROCESS = 20, 3
-# The errors that every later call of the process returns too. CUDA and HIP number them alike.
+# The errors that every later call of the process returns too. HIP has some, by the same numbers.
 _LASTING_ERRORS = {
     214: "an uncorrectable memory error",
     220: "an uncorrectable NVLink error",
+    226: "a hardware error or an invalid access to another GPU",
     700: "an illegal memory access",
     702: "a kernel that timed out",
     710: "a device-side assertion",
@@ -30,6 +31,9 @@ _LASTING_ERRORS = {
     717: "an invalid address space",
     718: "an invalid program counter",
     719: "a launch failure",
+    721: "a leak of tensor memory",
+    810: "a stop by the MPS server",
+    911: "an error of an external device",
 }
 
 
