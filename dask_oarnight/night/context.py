@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dask_oarnight.errors import OARNightError
-from dask_oarnight.night.common import messages, process
+from dask_oarnight.night.common import gpu_driver, messages, process
 from dask_oarnight.night.common.link import BlockingLink
 from dask_oarnight.night.common.plan import Plan
 from dask_oarnight.results import watching
@@ -107,6 +107,10 @@ class Session:
             return True
         may_have_mark = has_children or self.stopping or seconds > _WORTH_ASKING
         return may_have_mark and os.path.lexists(self._mark(os.getpid()))
+
+    def gpu_error(self) -> str | None:
+        """What has ruined this process's GPU context, if anything has. Asking AMD's driver would initialise it."""
+        return gpu_driver.lasting_error(gpu_driver.NVIDIA) if self.folder.request.gpus else None
 
     def _is_stopping(self, seconds: float) -> bool:
         """Another node can hear of the stop, and return a partial result, before this one hears of it."""

@@ -32,6 +32,8 @@ class Host(Protocol):
 
     def may_be_partial(self, seconds: float, has_children: bool) -> bool: ...
 
+    def gpu_error(self) -> str | None: ...
+
 
 class _Lookup:
     """One call, and what the search for its result has turned up."""
@@ -160,6 +162,9 @@ class Saver:
         fingerprint = lookup.fingerprint
         try:
             receipt = lookup.receipt = observation.receipt()
+            # Kernels run behind the call's back, so it may have returned what they never wrote.
+            if cause := self._host.gpu_error():
+                raise CannotCheck(f"its work on the GPU ended in {cause}")
             receipt.seeds = lookup.seeds if has_drawn else None
             if changed := fingerprint.changes():
                 if not (lookup.is_task and fingerprint.are_task_copies(changed)):

@@ -130,6 +130,37 @@ def test_only_the_task_that_ruins_a_context_fails(local, book, vendor, nodes):
     assert local.json("nodes") == []
 
 
+@pytest.mark.parametrize("how", ["checkpointed", "autosave"])
+def test_what_was_returned_from_a_ruined_context_is_not_saved(local, book, how):
+    script = """
+    from dask_oarnight import checkpointed, current_run
+
+    def compute(error):
+        launch(error)
+        return error
+
+    def outcome(future):
+        return "failed" if future.exception() else future.result()
+
+    client = Client()
+    function = checkpointed(compute) if os.environ["HOW"] == "checkpointed" else compute
+    futures = [client.submit(function, error) for error in (0, 700)]
+    outcomes = list(map(outcome, futures))
+    # The script's own calls too. The next kernel tells whether this one ran.
+    checkpointed(compute)(710)
+    print(json.dumps([*outcomes, ctypes.CDLL("libcuda.so.1").launch(0)]))
+    if current_run().attempt == 1:
+        current_run().interrupt("the night is over")
+    """
+    flags = ["--max-attempts", 2, *(["--autosave"] if how == "autosave" else [])]
+    run = book(script, {"0": "works"}, *flags, HOW=how)
+    status = local.finish(run)
+    assert local.printed(run, 1) == local.printed(run, 2) == [0, "failed", 710]
+    assert "not saved: its work on the GPU ended in a device-side assertion" in json.dumps(status)
+    # The innocent task's result, which the next worker may load too.
+    assert status["attempts"][1]["tasks"]["reused"] in (1, 2)
+
+
 def test_the_recipes_sweep_runs_one_command_on_each_card_that_works(local, machine):
     add_variables(local, machine({"0": "works", "1": "dead", "2": "works", "3": "works"}))
     script = """

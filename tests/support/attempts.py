@@ -45,6 +45,9 @@ class Attempts:
     def may_be_partial(self, seconds, has_children):
         return self.is_cut_short
 
+    def gpu_error(self):
+        return None
+
     def pass_time(self):
         """Until a file written now gets a date that is clearly later than all that came before."""
         probe, later = self.root / "clock", time.time_ns() + 25 * 10**6
