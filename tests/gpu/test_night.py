@@ -14,6 +14,7 @@ from dask_oarnight.tracking.state import RunState
 KERNELS = """
     import ctypes, json, multiprocessing, os
     from distributed import Client, wait
+    from dask_oarnight import checkpointed, current_run
     import gate
 
     IS_AMD = "ROCR_VISIBLE_DEVICES" in os.environ
@@ -133,8 +134,6 @@ def test_only_the_task_that_ruins_a_context_fails(local, book, vendor, nodes):
 @pytest.mark.parametrize("how", ["checkpointed", "autosave"])
 def test_what_was_returned_from_a_ruined_context_is_not_saved(local, book, how):
     script = """
-    from dask_oarnight import checkpointed, current_run
-
     def compute(error):
         launch(error)
         return error
