@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 from support.site import until
@@ -32,10 +31,7 @@ def family():
 
 
 def ends(leader):
-    give_up = time.monotonic() + 10
-    while processes.live_members([leader]) and time.monotonic() < give_up:
-        time.sleep(0.01)
-    return not processes.live_members([leader])
+    return until(lambda: not processes.live_members([leader]), timeout=10)
 
 
 def test_a_tree_holds_every_group_of_its_session_and_outlives_its_leader(family):
