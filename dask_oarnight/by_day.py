@@ -6,10 +6,10 @@ from typing import Any, cast
 
 from dask_oarnight.booking.submission import LocalSubmission, refuse_inside_a_run
 from dask_oarnight.errors import BadInput
-from dask_oarnight.functions.freezing import frozen_call
+from dask_oarnight.freezing.functions.call import frozen_call
+from dask_oarnight.freezing.program import Program
 from dask_oarnight.options import config
 from dask_oarnight.run import Run
-from dask_oarnight.runs.program import Program
 from dask_oarnight.sites import dispatch
 
 Work = str | os.PathLike[str] | Callable[..., Any]

@@ -24,6 +24,7 @@ from dask_oarnight import by_day, dask_internals, text
 from dask_oarnight.booking.booker import job_name
 from dask_oarnight.booking.submission import Preview
 from dask_oarnight.errors import BadInput, OARNightError, Refused, without_inner_frames
+from dask_oarnight.freezing.program import Program
 from dask_oarnight.night.agent.sizing import Target, workers_for
 from dask_oarnight.night.common.messages import Scale, WorkerSizes
 from dask_oarnight.night.common.plan import LOOPBACK
@@ -32,7 +33,6 @@ from dask_oarnight.night.script import attach
 from dask_oarnight.night.script.stand_ins import NodeJob, SchedulerStandIn
 from dask_oarnight.run import Run
 from dask_oarnight.runs import launcher
-from dask_oarnight.runs.program import Program
 from dask_oarnight.runs.tls import dask_security
 from dask_oarnight.runs.worker_names import node_of
 from dask_oarnight.sites import dispatch

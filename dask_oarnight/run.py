@@ -101,7 +101,7 @@ class Run:
 
     def result(self, timeout: float | timedelta | None = None) -> Any:
         """Wait as ``wait`` does, then return the function's value, or raise its exception."""
-        from dask_oarnight.functions import outcome
+        from dask_oarnight.freezing.functions import outcome
 
         if not self._folder.record.function:
             state = self._control.glance()
@@ -137,11 +137,11 @@ class Run:
 
         A function of the notebook or the script is taken as this process defines it, if it does.
         """
-        from dask_oarnight.functions import freezing
+        from dask_oarnight.freezing.functions import call
 
         if not keep_results and (loss := self._control.results_at_stake(for_update=True)):
             warnings.warn(loss.replace("--keep-results", "keep_results=True"), stacklevel=2)
-        with freezing.redefined(self._control.program()) as redefined:
+        with call.redefined(self._control.program()) as redefined:
             print(self._control.update(keep_results, redefined)[1], flush=True)
         return self
 
@@ -196,5 +196,5 @@ def _summary(state: RunState) -> Iterator[tuple[str, str]]:
         yield "Function", f"{record.function}(): .result() gives what it returns or raises"
     if (ending := history.decisive.outcome) and ending.traceback:
         yield "Traceback", ending.traceback
-    yield from (("Warning", note) for note in history.notes)
+    yield from (("Warning", note) for note in state.warnings)
     yield "Folder", str(folder.path)

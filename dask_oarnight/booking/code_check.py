@@ -17,9 +17,9 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from dask_oarnight import text
 from dask_oarnight.booking import import_lookup, source_facts
 from dask_oarnight.booking.source_facts import Import
+from dask_oarnight.freezing.program import Program, installed_packages
 from dask_oarnight.options.request import Request
 from dask_oarnight.runs import files, launcher
-from dask_oarnight.runs.program import Program, installed_packages
 
 # In seconds of CPU. After the first, pyflakes reads only the modules in which a quicker look finds something.
 _THOROUGH, _BUDGET = 0.15, 0.45
@@ -28,6 +28,7 @@ _MOST_MISTAKES = 10
 _NESTED_BOOKING = (
     "book() fails inside a run. Book that stage now instead, to follow this one: after=RUN (--after RUN)."
 )
+_ONLY_OTHER_CLUSTERS = re.compile(rb"(?!.*OARNightCluster).*\wCluster\(", re.DOTALL)
 _MAY_HOLD_ANY_NAME = re.compile(
     rb"import\s+\*|__getattr__|globals\(|vars\(|locals\(|exec\(|sys\.modules|__path__"
 )
@@ -39,6 +40,8 @@ class Findings:
 
     mistakes: list[str]
     notes: list[str]
+    # The place where the code scales the cluster, if it does.
+    scaling: str | None = None
 
 
 def check(program: Program, request: Request) -> Findings:
@@ -59,6 +62,7 @@ class _Check:
         # The imports of what is not the user's own, each with its file.
         self._outside: list[tuple[str, Import]] = []
         self._is_path_known = True
+        self._scaling: str | None = None
         self._entries = cache(_entries)
 
     def run(self) -> Findings:
@@ -77,7 +81,7 @@ class _Check:
             mistakes[_MOST_MISTAKES:] = [f"The code has {len(mistakes) - _MOST_MISTAKES} more such mistakes."]
         is_whole = self._seen.issuperset([*self._pending[False], *self._pending[True]])
         partly = f"Only the {len(self._seen):,} modules nearest to the script were checked for mistakes."
-        return Findings(mistakes, [] if is_whole else [partly])
+        return Findings(mistakes, [] if is_whole else [partly], self._scaling)
 
     def _place(self, path: str, line: int) -> str:
         if self._program.function and path == self._program.script:
@@ -98,6 +102,10 @@ class _Check:
                     self._mistakes.append((path, line, f"undefined name {name!r}."))
             if path == self._program.script and b"book" in source:
                 self._mistakes += [(path, line, _NESTED_BOOKING) for line in source_facts.bookings(tree)]
+            # A module that builds another kind of cluster scales that one.
+            is_about_ours = path == self._program.script or not _ONLY_OTHER_CLUSTERS.match(source)
+            if not self._scaling and is_about_ours and (b".scale" in source or b".adapt" in source):
+                self._scaling = next((self._place(path, n) for n in source_facts.scaling_lines(tree)), None)
             if b"sys.path" in source or b"addsitedir" in source:
                 added = source_facts.added_folders(tree, path, self._program.directory)
                 self._is_path_known &= added is not None

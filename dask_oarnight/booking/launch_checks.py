@@ -1,16 +1,19 @@
 """Checks by day of what the launcher will run at night: the user's shell lines, and the interpreter."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 from dask_oarnight.errors import BadInput
+from dask_oarnight.freezing.program import Program
+from dask_oarnight.functions.rebuilding import PYTHON
 from dask_oarnight.options.request import Request
 from dask_oarnight.runs import launcher
-from dask_oarnight.runs.program import PYTHON, Program
 
 # It loads no compiled module, which may be for another architecture.
 _FINDS_PACKAGES = """
@@ -19,6 +22,7 @@ missing = [name for name in ("dask_oarnight", "distributed") if not importlib.ut
 sys.exit(f"it finds no {missing[0]}" if missing else 0)
 """
 _NAMES_ITSELF = "import sys; print(sys.implementation.name, '%d.%d' % sys.version_info[:2])"
+_TEMPORARY_ENVIRONMENT = re.compile(r"/builds-v\d+/\.tmp\w+$")
 _CANNOT_EXECUTE, _NOT_FOUND = 126, 127
 
 
@@ -45,6 +49,11 @@ def check_shell(request: Request) -> None:
 
 def check_python(request: Request, nodes_are_foreign: bool) -> list[str]:
     """Refuse an interpreter that is known not to work. Returns what could not be checked."""
+    if not request.python and _TEMPORARY_ENVIRONMENT.search(sys.prefix):
+        raise BadInput(
+            f"This interpreter, {sys.executable}, is temporary: 'uv run --with' removes it when the command ends. "
+            "Add the package to a lasting environment, with 'uv add' or 'uv pip install', and book from there."
+        )
     # A prologue may be what makes the interpreter work, and is not ours to run on a frontend.
     if not request.python or request.job_script_prologue:
         return []
@@ -60,7 +69,7 @@ def check_python(request: Request, nodes_are_foreign: bool) -> list[str]:
     if nodes_are_foreign:
         return unchecked
     command = ["/bin/sh", "-c", 'exec "$@"', "python", *words, "-c", _FINDS_PACKAGES]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace", cwd="/")
+    result = _run(command)
     complaint = " ".join(result.stderr.splitlines()[-2:])
     # A file that is there and is "not found" lacks its loader, as one for another architecture does.
     lacks_loader = result.returncode == _NOT_FOUND and len(words) == 1
@@ -90,15 +99,20 @@ def _python_at_night(request: Request) -> str | None:
         return None
     command = [*launcher.python_command(request), "-c", _NAMES_ITSELF]
     try:
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace", cwd="/")
+        result = _run(command)
     except OSError:
         return None
     return None if result.returncode else result.stdout.strip().rpartition("\n")[2]
 
 
+def _run(command: list[str]) -> "subprocess.CompletedProcess[str]":
+    """With an input of its own: the booking's may be a loop's list."""
+    return subprocess.run(command, input="", capture_output=True, text=True, errors="replace", cwd="/")
+
+
 def _must_succeed(command: list[str], complaint: str) -> None:
     try:
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace", cwd="/")
+        result = _run(command)
     except OSError as error:
         raise BadInput(f"{complaint}: {error}") from None
     if result.returncode:

@@ -9,12 +9,12 @@ from typing import Any
 
 from dask_oarnight import text
 from dask_oarnight.booking import triggers
-from dask_oarnight.booking.receipt import command_for
 from dask_oarnight.booking.what_next import WorkLeft, next_line
 from dask_oarnight.runs import files
 from dask_oarnight.runs.attempt import Attempt
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.states import Status
+from dask_oarnight.tracking.state import command_for
 
 _TIMEOUT = 20
 

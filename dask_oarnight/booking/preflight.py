@@ -1,23 +1,27 @@
 """Whatever can be found by day, before anything is booked."""
 
 import ast
+import fcntl
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+import termios
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
 from dask_oarnight import text
 from dask_oarnight.booking import launch_checks
+from dask_oarnight.booking.source_facts import called_name, input_line, shadows_input
 from dask_oarnight.errors import BadInput
+from dask_oarnight.freezing import frozen_data
+from dask_oarnight.freezing.program import Program
+from dask_oarnight.freezing.selection import CONFIG, settings_at_hand
 from dask_oarnight.options import variables
 from dask_oarnight.options.config import Resolved
 from dask_oarnight.options.request import STOCK_WORKER, Request
-from dask_oarnight.runs import frozen_data
-from dask_oarnight.runs.program import Program
-from dask_oarnight.runs.selection import CONFIG
 
 _OUR_WORKER_OPTIONS = {"--nworkers": "processes", "--nprocs": "processes", "--name": "name"}
 _OUR_SCHEDULER_OPTIONS = ("security", "protocol", "loop", "scheduler_file")
@@ -43,21 +47,19 @@ def parse_script(path: str) -> ast.Module:
     return tree
 
 
-def check_script(program: Program, resolved: Resolved, is_running: bool) -> list[str]:
+def check_script(program: Program, is_running: bool) -> list[str]:
     tree = parse_script(program.script)
     _check_siblings(
         tree, program.directory if program.function else os.path.dirname(program.script), {program.script}
     )
-    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
-    scaling = next(_scaling_calls(tree, calls), None)
-    if scaling and "nodes" not in resolved.given and not resolved.request.n_workers:
-        place = f"{program.stem}()" if program.function else f"{program.script}, line {scaling.lineno},"
+    if line := not shadows_input(tree) and input_line(tree.body):
         raise BadInput(
-            f"{place} scales the cluster, but that line only runs at night, "
-            "within the nodes booked now. Give their number: nodes=..."
+            f"{program.script}, line {line}, reads standard input, which is not kept for the night. "
+            "Put the input in a file, and name that in the arguments."
         )
-    notes = []
-    if not is_running and any(_called_name(call) == "OARNightCluster" for call in calls):
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    notes = list(program.function.notes) if program.function and not is_running else []
+    if not is_running and any(called_name(call) == "OARNightCluster" for call in calls):
         notes.append(
             "The script builds an OARNightCluster itself. This booking's options apply, not the script's."
         )
@@ -73,7 +75,7 @@ def check_script(program: Program, resolved: Resolved, is_running: bool) -> list
             "threads_per_worker",
             "processes",
         }
-        if _called_name(call) == "LocalCluster" or (_called_name(call) == "Client" and local_keywords):
+        if called_name(call) == "LocalCluster" or (called_name(call) == "Client" and local_keywords):
             notes.append(
                 f"{_line(program, call)} asks for a local cluster. Only a bare Client() finds the booked nodes."
             )
@@ -105,37 +107,23 @@ def _check_siblings(script: ast.Module, directory: str, seen: set[str]) -> None:
                 pending += parse_script(path).body
 
 
-def _called_name(call: ast.expr | None) -> str | None:
-    call = call.value if isinstance(call, ast.Await) else call
-    if not isinstance(call, ast.Call):
-        return None
-    return getattr(call.func, "id", None) or getattr(call.func, "attr", None)
+def check_size(scaling: str | None, resolved: Resolved) -> None:
+    """``scaling`` is the place where the code scales the cluster."""
+    if scaling and "nodes" not in resolved.given and not resolved.request.n_workers:
+        raise BadInput(
+            f"{scaling}, scales the cluster, but that line only runs at night, "
+            "within the nodes booked now. Give their number: nodes=..."
+        )
 
 
-def _scaling_calls(tree: ast.Module, calls: list[ast.Call]) -> Iterator[ast.Call]:
-    """Calls of ``scale`` or ``adapt`` on what looks like the cluster, and not on a scaler or an image."""
-    classes = {"OARNightCluster"}
-    clusters: set[str] = set()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.alias) and node.name == "OARNightCluster":
-            classes.add(node.asname or node.name)
-        elif isinstance(node, ast.Assign) and _called_name(node.value) in classes:
-            clusters.update(map(ast.unparse, node.targets))
-        elif (
-            isinstance(node, ast.withitem)
-            and node.optional_vars
-            and _called_name(node.context_expr) in classes
-        ):
-            clusters.add(ast.unparse(node.optional_vars))
-    for call in calls:
-        if isinstance(call.func, ast.Attribute) and call.func.attr in ("scale", "adapt"):
-            owner = ast.unparse(call.func.value)
-            if (
-                owner in clusters
-                or owner.rpartition(".")[2] == "cluster"
-                or _called_name(call.func.value) in classes
-            ):
-                yield call
+def check_input() -> list[str]:
+    """Without reading it: it may be the list of a loop that books."""
+    with suppress(OSError):  # It is closed, or a device.
+        if not os.isatty(0) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4))):
+            return [
+                "Standard input is not kept. At night the script cannot read it, and its programs find it empty."
+            ]
+    return []
 
 
 def check_request(request: Request) -> Request:
@@ -178,7 +166,8 @@ def check_arguments(program: Program, request: Request, commands: str = "") -> l
     """Point out the config files that the arguments, or a sweep's commands, name and that are read live."""
     words = [part for word in program.argv[1:] for part in (word, word.partition("=")[2])]
     words += _WORD.findall(" ".join([*program.argv[1:], commands[:_MOST_SEARCHED]]))
-    frozen = [os.path.realpath(path) for path in request.freeze]
+    at_hand = settings_at_hand(program.directory, program.argv[1:]) if request.snapshot else []
+    frozen = [os.path.realpath(path) for path in (*request.freeze, *at_hand)]
     live: dict[str, str] = {}
     for word in dict.fromkeys(word for word in words if word.lower().endswith(CONFIG)):
         path = os.path.realpath(os.path.join(program.directory, os.path.expanduser(word)))

@@ -9,17 +9,17 @@ from pathlib import Path
 from dask_oarnight import text
 from dask_oarnight.booking import triggers
 from dask_oarnight.errors import DamagedRun
-from dask_oarnight.options import config
+from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.runs import launcher
 from dask_oarnight.runs.events import BORROWED, Note
 from dask_oarnight.runs.folder import RunFolder, own_runs
 from dask_oarnight.runs.journal import Journal
-from dask_oarnight.runs.snapshot import Snapshot
 from dask_oarnight.runs.states import Status
 from dask_oarnight.tracking.observer import backend_of
 from dask_oarnight.tracking.refresh import refresh_statuses
-from dask_oarnight.tracking.state import RunState
+from dask_oarnight.tracking.state import RunState, command_for
 
+_MOST_NEIGHBOURS = 3
 _RESUMING = re.compile(rb"\bcheckpoint(ed|_directory)\b")
 _BOOKINGS = {
     "shared": "taken over from another run",
@@ -28,13 +28,6 @@ _BOOKINGS = {
     "batch": "a batch job: the start is the earliest, not a reservation",
     "besteffort": "besteffort: it starts when nodes are idle, and may be pre-empted",
 }
-
-
-def command_for(folder: RunFolder, *words: str) -> str:
-    """A command to paste, with the state directory if a plain ``oarnight`` would not find it."""
-    if folder.state_directory != config.state_directory():
-        words += ("--state-directory", str(folder.state_directory))
-    return text.shell_line(["oarnight", *words])
 
 
 def record_mistakes(
@@ -52,6 +45,19 @@ def what_starts_again(folder: RunFolder) -> str:
     if folder.uses_autosave:
         return "Dask's tasks go on where they stopped; the script starts again from the top."
     return f"Work that is not {'finished' if folder.record.campaign else 'checkpointed'} starts again."
+
+
+def about_neighbours(folder: RunFolder) -> list[str]:
+    """What has changed under the other runs that wait, and were booked from the same directory."""
+    found = []
+    for other in own_runs(folder.state_directory):
+        if other.id != folder.id and other.record.directory == folder.record.directory:
+            with suppress(DamagedRun):  # "status" says so.
+                found += [
+                    f"Run {other.id} waits. {words}" for words in RunState(other, other.history()).changes
+                ]
+    more = [f"'{command_for(folder, 'status')}' tells of the other runs that wait."]
+    return found if len(found) <= _MOST_NEIGHBOURS else [*found[-_MOST_NEIGHBOURS:], *more]
 
 
 def receipt(state: RunState, notes: Iterable[str] = ()) -> str:

@@ -22,6 +22,9 @@ _CHANGES_PATH = re.compile(
 _PATH_TOOLS = frozenset(
     {"__file__", "sys", "os", "site", "str", "Path", "pathlib", "dirname", "abspath", "join"}
 )
+_READS_INPUT = re.compile(
+    r"input\(|sys\.stdin(\.buffer)?\.read|open\((0|'/dev/stdin')[,)]|[\w.]*(load|read)\w*\(sys\.stdin[,)]"
+)
 _OUTSIDE_INPUT = re.compile(r"environ|getenv|argv")
 
 
@@ -85,6 +88,72 @@ def bookings(tree: ast.Module) -> list[int]:
                 lines.append(node.lineno)
         pending += ast.iter_child_nodes(node)
     return sorted(lines)
+
+
+def called_name(call: ast.expr | None) -> str | None:
+    call = call.value if isinstance(call, ast.Await) else call
+    if not isinstance(call, ast.Call):
+        return None
+    return getattr(call.func, "id", None) or getattr(call.func, "attr", None)
+
+
+def scaling_lines(tree: ast.Module) -> Iterator[int]:
+    """Calls of ``scale`` or ``adapt`` on what looks like the cluster, and not on a scaler or an image."""
+    classes = {"OARNightCluster"}
+    clusters: set[str] = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.alias) and node.name == "OARNightCluster":
+            classes.add(node.asname or node.name)
+        elif isinstance(node, ast.Assign) and called_name(node.value) in classes:
+            clusters.update(map(ast.unparse, node.targets))
+        elif (
+            isinstance(node, ast.withitem)
+            and node.optional_vars
+            and called_name(node.context_expr) in classes
+        ):
+            clusters.add(ast.unparse(node.optional_vars))
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(ast.Attribute(owner, "scale" | "adapt")):
+                name = ast.unparse(owner)
+                if name in clusters or name.rpartition(".")[2] == "cluster" or called_name(owner) in classes:
+                    yield node.lineno
+
+
+def shadows_input(tree: ast.Module) -> bool:
+    """Whether the file has an ``input`` or a ``sys.stdin`` of its own."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Name("input", ast.Store()) | ast.FunctionDef("input") | ast.alias("input"):
+                return True
+            case ast.Attribute(attr="stdin", ctx=ast.Store()):
+                return True
+    return False
+
+
+def input_line(body: list[ast.stmt]) -> int | None:
+    """The first that reads standard input whatever happens."""
+    for statement in body:
+        is_main = isinstance(statement, ast.If) and ast.unparse(statement.test) in _IS_MAIN
+        if isinstance(statement, ast.If | ast.With) and (is_main or isinstance(statement, ast.With)):
+            if line := input_line(statement.body):
+                return line
+        elif isinstance(statement, ast.Assign | ast.AnnAssign | ast.Expr | ast.For):
+            head = statement.iter if isinstance(statement, ast.For) else statement
+            if _reads_input(head) or (isinstance(statement, ast.For) and ast.unparse(head) == "sys.stdin"):
+                return statement.lineno
+    return None
+
+
+def _reads_input(node: ast.AST) -> bool:
+    match node:
+        case ast.IfExp() | ast.BoolOp() | ast.Lambda():
+            return False
+        case ast.comprehension(iter=source) if ast.unparse(source) == "sys.stdin":
+            return True
+        case ast.Call() if _READS_INPUT.match(ast.unparse(node)):
+            return True
+    return any(map(_reads_input, ast.iter_child_nodes(node)))
 
 
 def undefined_names(tree: ast.Module, source: bytes) -> list[tuple[int, str]]:

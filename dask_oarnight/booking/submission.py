@@ -10,20 +10,28 @@ from pathlib import Path
 
 from dask_oarnight import __version__, backends, text
 from dask_oarnight.backends.base import HeldJob
-from dask_oarnight.booking import borrowing, chains, code_check, dask_settings, launch_checks, preflight
+from dask_oarnight.booking import (
+    borrowing,
+    chains,
+    code_check,
+    creation,
+    dask_settings,
+    launch_checks,
+    preflight,
+)
 from dask_oarnight.booking.booker import Booker, job_for
-from dask_oarnight.booking.receipt import receipt, record_mistakes
+from dask_oarnight.booking.receipt import about_neighbours, receipt, record_mistakes
 from dask_oarnight.booking.window_finder import WindowFinder, WindowSummary
 from dask_oarnight.errors import BackendDown, BadInput, OARNightError, Refused
+from dask_oarnight.freezing.program import Program
 from dask_oarnight.options import config, variables
 from dask_oarnight.options.request import Request, parse_option
 from dask_oarnight.planning.reservation import spans
-from dask_oarnight.runs import creation, files, launcher
+from dask_oarnight.runs import files, launcher
 from dask_oarnight.runs.campaign_files import COMMANDS
 from dask_oarnight.runs.events import Cancelled
-from dask_oarnight.runs.folder import RUN_VARIABLE, RunFolder
+from dask_oarnight.runs.folder import RUN_VARIABLE, TRIAL_VARIABLE, RunFolder
 from dask_oarnight.runs.paths import StatePaths
-from dask_oarnight.runs.program import Program
 from dask_oarnight.runs.record import RunRecord
 from dask_oarnight.tracking.observer import Observer
 from dask_oarnight.tracking.refresh import refresh_status
@@ -47,7 +55,7 @@ class Preview:
 
 
 def refuse_inside_a_run() -> None:
-    if RUN_VARIABLE in os.environ:
+    if RUN_VARIABLE in os.environ or TRIAL_VARIABLE in os.environ:
         raise Refused(
             "One script is one booking: a run cannot book another. Call book() from outside, with after= to chain them."
         )
@@ -112,14 +120,16 @@ class LocalSubmission:
         if around := backends.around_job(resolved.request.job):
             resolved = replace(resolved, request=replace(resolved.request, backend=around))
         resolved = for_this_machine(resolved)
-        self.notes = preflight.check_script(program, resolved, is_running)
+        self.notes = preflight.check_script(program, is_running)
         finder, notes = open_finder(preflight.check_request(resolved.request), not resolved.request.dry_run)
         self.finder, self.request = finder, (request := finder.request)
         self._held_job = borrowing.usable_job(finder.backend, request.job) if request.job else None
         self.notes += notes + launch_checks.check_python(request, finder.backend.has_foreign_nodes())
         launch_checks.check_bytecode(program, request)
         findings = code_check.check(program, request)
+        preflight.check_size(findings.scaling, resolved)
         self.mistakes = findings.mistakes
+        self.notes += [] if campaign or program.function else preflight.check_input()
         commands = campaign.files.get(COMMANDS, "") if campaign else ""
         self.notes += findings.notes + preflight.check_arguments(program, request, commands)
         self.notes += preflight.check_hold(request, campaign.kind if campaign else None)
@@ -221,7 +231,7 @@ class LocalSubmission:
         return RunState(folder, folder.history())
 
     def receipt(self, state: RunState) -> str:
-        return receipt(state, self.notes)
+        return receipt(state, [*self.notes, *about_neighbours(state.folder)])
 
     def _link_logs(self, folder: RunFolder) -> None:
         if link := self._log_link:

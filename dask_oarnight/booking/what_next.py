@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass
 
 from dask_oarnight import text
-from dask_oarnight.booking.receipt import command_for
 from dask_oarnight.errors import DamagedRun
 from dask_oarnight.planning.durations import HOUR, MINUTE
 from dask_oarnight.runs.attempt import Attempt
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import History
 from dask_oarnight.runs.states import LIVE, Status
+from dask_oarnight.tracking.state import command_for
 
 # Tasks differ, and a job has to start and to stop.
 _HEADROOM = 1.25

@@ -9,11 +9,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from dask_oarnight.errors import BadInput
+from dask_oarnight.freezing.program import Program
 from dask_oarnight.options.config import Resolved
 from dask_oarnight.options.request import Request
 from dask_oarnight.runs import files
 from dask_oarnight.runs.paths import StatePaths
-from dask_oarnight.runs.program import Program
 
 _DRIVER = "from dask_oarnight.campaigns import work\n\nwork({kind!r})\n"
 

@@ -17,6 +17,7 @@ from distributed import get_worker
 from dask_oarnight import processes
 from dask_oarnight.campaigns import guard
 from dask_oarnight.errors import OARNightError
+from dask_oarnight.freezing import view
 from dask_oarnight.night.common.gpus import CORES, THREAD_POOLS
 from dask_oarnight.night.context import Session, session
 from dask_oarnight.runs import files
@@ -50,7 +51,7 @@ class _OrphanKiller:
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
-        with self._lock:
+        with self._lock, view.suspended():
             if not self._process or self._process.poll() is not None:
                 command = [sys.executable, "-I", "-S", guard.__file__]
                 self._process = subprocess.Popen(command, 0, stdin=subprocess.PIPE, start_new_session=True)

@@ -10,9 +10,10 @@ from typing import Any, NoReturn
 
 from dask_oarnight.campaigns.databases import Database, Document
 from dask_oarnight.campaigns.sacred_queue import Queue
-from dask_oarnight.night import user_files
+from dask_oarnight.freezing import view
+from dask_oarnight.freezing.snapshot import Snapshot
+from dask_oarnight.night.common import process
 from dask_oarnight.night.context import session
-from dask_oarnight.runs.snapshot import Snapshot
 
 # Sacred's options that say how a run goes. The others say where it is recorded, or that it is queued.
 _KEPT_OPTIONS = ("--beat_interval", "--beat-interval", "--capture", "--loglevel")
@@ -38,12 +39,10 @@ def _is_as_queued(base: str, experiment: Document, database: Database) -> bool:
     return True
 
 
-def _main_file(experiment: Document, database: Database, snapshot: Snapshot, booked_from: str) -> str:
+def _folder_of(experiment: Document, snapshot: Snapshot, booked_from: str) -> str:
     # A run that was sent from another machine has that machine's paths under a folder of its own.
     shipped = snapshot.program.directory.removesuffix(booked_from.rstrip("/")) + experiment["base_dir"]
-    base = shipped if os.path.isdir(shipped) else experiment["base_dir"]
-    live = os.path.realpath(os.path.join(base, experiment["mainfile"]))
-    return live if _is_as_queued(base, experiment, database) else snapshot.frozen(live)
+    return str(shipped if os.path.isdir(shipped) else experiment["base_dir"])
 
 
 def _load(path: str, name: str) -> Any:
@@ -90,7 +89,7 @@ def _observer(database: Database, entry: Document) -> Any:
         """Records the run in the entry that was claimed."""
 
         def save(self) -> None:
-            # The entry must go on naming the user's folder, and not a frozen copy that may be cleaned away.
+            # The entry must go on naming the folder that it was queued from, which may be on another machine.
             self.run_entry["experiment"].update({key: queued[key] for key in ("name", "base_dir")})
             super().save()
 
@@ -120,8 +119,11 @@ def main() -> None:
         entry = database.runs.find_one({"_id": int(sys.argv[2])})
         assert entry
         snapshot = Snapshot(own.folder.code(own.plan.code_version))
-        path = _main_file(entry["experiment"], database, snapshot, queue.directory)
-    user_files.set_up(snapshot)
+        base = _folder_of(entry["experiment"], snapshot, queue.directory)
+        with view.suspended():
+            is_as_queued = _is_as_queued(base, entry["experiment"], database)
+    process.enter(own.folder, own.attempt, own.plan, with_code=not is_as_queued)
+    path = os.path.realpath(os.path.join(base, entry["experiment"]["mainfile"]))
     signal.signal(signal.SIGTERM, _interrupt)
     experiment = _load(path, entry["experiment"]["name"])
     experiment.observers[:] = [_observer(database, entry)]

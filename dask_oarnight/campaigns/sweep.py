@@ -12,7 +12,6 @@ from dask_oarnight import text
 from dask_oarnight.campaigns.driving import Tasks, cause, fail
 from dask_oarnight.campaigns.execution import Execution, own_node, own_session
 from dask_oarnight.campaigns.ledger import Ledger
-from dask_oarnight.night import user_files
 from dask_oarnight.night.context import Session
 from dask_oarnight.runs import campaign_files, files
 from dask_oarnight.runs.campaign_files import CommandEvent, GivenUp, TryEnded, TryStarted
@@ -50,8 +49,6 @@ def run_command(number: int, uid: str, line: str) -> None:
         return
     _record(own, TryStarted(attempt=own.attempt, number=number, node=node))
     shell = own.folder.request.shebang[2:].split()
-    if own.folder.request.freeze:
-        line = user_files.frozen_paths(own).in_line(line, own.plan.directory)
     outcome = execution.run([*shell, "-c", "--", line], output, {"OARNIGHT_UID": uid})
     code, duration = outcome.exit_code, outcome.duration
     if outcome.stopped:

@@ -11,8 +11,8 @@ import click
 from dask_oarnight.booking.submission import LocalSubmission, open_finder
 from dask_oarnight.cli.common import command, json_option, print_json, request_options, say, warn
 from dask_oarnight.errors import NoRoom
+from dask_oarnight.freezing.program import Program
 from dask_oarnight.options import config
-from dask_oarnight.runs.program import Program
 from dask_oarnight.sites import directory, dispatch
 from dask_oarnight.sites.catalog import open_run
 

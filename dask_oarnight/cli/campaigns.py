@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from dask_oarnight import backends, text
+from dask_oarnight.booking.creation import Campaign
 from dask_oarnight.booking.submission import LocalSubmission
 from dask_oarnight.campaigns import databases, day, ledger, unfolding
 from dask_oarnight.campaigns.command_file import read_commands
@@ -20,7 +21,6 @@ from dask_oarnight.cli.book import carry_out
 from dask_oarnight.cli.common import Function, command, json_option, print_json, request_options, say, warn
 from dask_oarnight.errors import BadInput, Refused
 from dask_oarnight.options import config
-from dask_oarnight.runs.creation import Campaign
 from dask_oarnight.runs.folder import scan
 from dask_oarnight.sites import dispatch
 from dask_oarnight.sites.catalog import refresh_all

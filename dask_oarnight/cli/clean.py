@@ -26,8 +26,8 @@ from dask_oarnight.sites.catalog import open_run, refresh_all
 def clean(state: Path, chosen: list[RunFolder], older_than: str, yes: bool, dry_run: bool) -> None:
     """Remove old finished runs, or each RUN, with their logs and saved results.
 
-    Files that a script wrote beside its frozen code or in its checkpoint directory are moved to kept/ in
-    the state directory.
+    Files that a script wrote in the run's folder, such as its checkpoints, are moved to kept/ in the state
+    directory.
 
     \b
     Examples:
@@ -44,11 +44,7 @@ def clean(state: Path, chosen: list[RunFolder], older_than: str, yes: bool, dry_
         raise Refused(f"Still live: {text.some_of(live)}. Cancel first, or wait.")
     old = removal.finished_before(runs, time.time() - age)
     awaited = removal.still_awaited(state)
-    warn(
-        f"Run {run.folder.id} stays: run {awaited[run.folder.id]} follows it."
-        for run in old
-        if run.folder.id in awaited
-    )
+    warn(f"Run {run.folder.id} stays: {awaited[run.folder.id]}." for run in old if run.folder.id in awaited)
     old = [run for run in old if run.folder.id not in awaited]
     for run in old:
         kept = removal.users_files(run.folder)

@@ -114,7 +114,7 @@ def remarks(states: Sequence[RunState], width: int, most: int = 5) -> Iterator[s
     """Why the newest runs that need attention do."""
     for state in states:
         reason = state.history.reason if state.status is not Status.CANCELLED else None
-        if said := [words for words in (reason, *state.history.notes) if words]:
+        if said := [words for words in (reason, *state.warnings) if words]:
             for words in said[:3]:
                 yield wrap(f"{state.folder.id}: {words}", width)
             if reason and (command := next_line(state.folder, state.history)):
@@ -158,7 +158,7 @@ def story(state: RunState, width: int) -> Iterator[str]:
     for attempt in history.jobs:
         yield ""
         yield from _attempt_story(state, attempt, width)
-    for note in history.notes:
+    for note in state.warnings:
         yield wrap(f"Warning: {note}", width)
     # On one line, however long, so that it can be pasted.
     if command := next_line(folder, history):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from dask_oarnight import text
 from dask_oarnight.booking import backlog, borrowing, chains, preflight, strays, triggers
 from dask_oarnight.booking.booker import Booker
-from dask_oarnight.booking.receipt import command_for, record_mistakes
+from dask_oarnight.booking.receipt import record_mistakes
 from dask_oarnight.booking.window_finder import WindowFinder
 from dask_oarnight.control import new_code
 from dask_oarnight.errors import BackendDown, BadInput, Refused
@@ -21,7 +21,7 @@ from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.states import LIVE, Status
 from dask_oarnight.tracking.observer import Observer, backend_of, is_job_of
 from dask_oarnight.tracking.refresh import refresh_status
-from dask_oarnight.tracking.state import RunState
+from dask_oarnight.tracking.state import RunState, command_for
 
 # How long a cancelled job has to stop cleanly, and how long the batch system has to remove a job.
 _CLEAN_STOP, _REMOVAL = 90, 60

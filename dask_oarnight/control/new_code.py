@@ -6,21 +6,20 @@ from dataclasses import dataclass
 
 from dask_oarnight import text
 from dask_oarnight.booking import code_check, launch_checks, preflight
-from dask_oarnight.booking.receipt import command_for, record_mistakes
+from dask_oarnight.booking.receipt import record_mistakes
 from dask_oarnight.errors import OARNightError, Refused
-from dask_oarnight.options.config import Resolved
-from dask_oarnight.runs import frozen_data, snapshot
+from dask_oarnight.freezing import frozen_data, snapshot
+from dask_oarnight.freezing.program import Program
+from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.runs.events import Updated
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import History
 from dask_oarnight.runs.paths import StatePaths
-from dask_oarnight.runs.program import Program
-from dask_oarnight.runs.snapshot import Snapshot
 from dask_oarnight.runs.states import LIVE, Status
 from dask_oarnight.runs.update_log import UpdateLog
 from dask_oarnight.tracking.observer import backend_of
 from dask_oarnight.tracking.refresh import refresh_status
-from dask_oarnight.tracking.state import RunState
+from dask_oarnight.tracking.state import RunState, command_for
 
 
 @dataclass(frozen=True)
@@ -45,8 +44,7 @@ def freeze_again(
     """
     request, program = folder.request, redefined or current_program(folder, history)
     launch_checks.check_bytecode(program, request)
-    # The size of the job is settled, whatever the script now asks for.
-    notes = preflight.check_script(program, Resolved(request, frozenset({"nodes"}), ()), is_running=True)
+    notes = preflight.check_script(program, is_running=True)
     notes += launch_checks.check_python(request, backend_of(folder).has_foreign_nodes())
     notes += preflight.check_arguments(program, request)
     notes += _function_notes(program, is_redefined=bool(redefined))
@@ -72,7 +70,7 @@ def _function_notes(program: Program, is_redefined: bool) -> list[str]:
     if not function or not function.is_copied:
         return []
     if is_redefined:
-        return [f"{function.name}() is taken as it is now defined here. Its arguments stay."]
+        return [f"{function.name}() is taken as it is now defined here. Its arguments stay.", *function.notes]
     way_out = (
         f"call Run.update() from {function.origin or 'there'}" if function.definition else "book it again"
     )
@@ -92,7 +90,7 @@ def results_at_stake(folder: RunFolder, history: History, program: Program | Non
     """What today's code would set aside, and how to keep it. The night decides by the same rules."""
     # Loaded only now, to keep "status" quick.
     from dask_oarnight.results import code_changes, conditions
-    from dask_oarnight.results.past import Past
+    from dask_oarnight.runs.past import Past
 
     last = history.last_start(history.current.number)
     if not last or not _has_results(folder, history):

@@ -6,9 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from dask_oarnight.errors import DamagedRun, Refused
+from dask_oarnight.freezing import changes
+from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.runs.folder import RunFolder, scan
 from dask_oarnight.runs.paths import StatePaths
-from dask_oarnight.runs.snapshot import Snapshot
 from dask_oarnight.runs.states import LIVE, Status
 from dask_oarnight.tracking.observer import backend_of
 from dask_oarnight.tracking.state import RunState
@@ -49,12 +50,15 @@ def size(folder: RunFolder, without: Collection[Path]) -> int:
 
 
 def still_awaited(state_directory: Path) -> dict[str, str]:
-    """The runs that a live one follows, each with such a run. Without them, it could not tell that it may start."""
+    """The runs that a live one needs, each with the reason."""
     awaited: dict[str, str] = {}
     for run in scan(state_directory):
-        with suppress(DamagedRun):  # It cannot start anyway.
-            if run.record.after and run.history().status in LIVE:
-                awaited |= dict.fromkeys(run.record.after, run.id)
+        with suppress(DamagedRun, OSError, ValueError):  # It cannot start anyway.
+            if (history := run.history()).status in LIVE:
+                awaited |= dict.fromkeys(run.record.after, f"run {run.id} follows it")
+                if not run.record.remote:
+                    writers = changes.writers(run, history) - awaited.keys()
+                    awaited |= dict.fromkeys(writers, f"run {run.id} is to read a file that it wrote")
     return awaited
 
 

@@ -12,12 +12,12 @@ from dask_oarnight.backends.base import Phase
 from dask_oarnight.booking.submission import LocalSubmission, open_finder
 from dask_oarnight.control import actions, removal
 from dask_oarnight.errors import OARNightError, Refused
+from dask_oarnight.freezing.program import Program
 from dask_oarnight.options import config
 from dask_oarnight.planning.policy import GRID5000
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.paths import StatePaths
-from dask_oarnight.runs.program import Program
 from dask_oarnight.runs.states import LIVE, Status
 from dask_oarnight.runs.worker_names import node_of
 from dask_oarnight.tracking.observer import backend_of, is_job_of

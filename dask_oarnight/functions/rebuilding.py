@@ -6,10 +6,13 @@ import pickle
 import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from dask_oarnight.errors import Refused
-from dask_oarnight.runs.program import PYTHON
+
+# Interpreters with the same name run each other's bytecode.
+PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
 
 
 def main_namespace() -> dict[str, Any]:
@@ -36,7 +39,11 @@ def cached(function: Callable[..., Any], parameters: Mapping[str, Any]) -> Any:
 
 
 def error(kind: type[BaseException], args: Sequence[object]) -> BaseException:
-    """Without ``__init__``, whose parameters need not be the error's ``args``."""
-    rebuilt = kind.__new__(kind)
-    rebuilt.args = tuple(args)
+    """As the built-in error that it derives from: its own constructor need not take the error's ``args``."""
+    base = next(
+        each for each in kind.__mro__ if each.__module__ == "builtins" and issubclass(each, BaseException)
+    )
+    rebuilt = base.__new__(kind, *args)
+    with suppress(TypeError):  # Its constructor never called the base's.
+        base.__init__(rebuilt, *args)
     return rebuilt

@@ -15,15 +15,16 @@ import cloudpickle
 
 from dask_oarnight.dask_internals import is_whole_task
 from dask_oarnight.errors import BadInput
+from dask_oarnight.freezing import code
 from dask_oarnight.night.common import process
 from dask_oarnight.night.common.places import places_for
 from dask_oarnight.night.context import Session, session
-from dask_oarnight.results import code, generators, watching
-from dask_oarnight.results.past import Past
+from dask_oarnight.results import generators, watching
 from dask_oarnight.results.saver import Saver
 from dask_oarnight.results.watching import Unwatched
 from dask_oarnight.runs import files
 from dask_oarnight.runs.calls import CallLog
+from dask_oarnight.runs.past import Past
 from dask_oarnight.runs.progress_check import CHECKPOINTED_MARK
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -9,9 +9,9 @@ from pathlib import Path
 import jinja2
 
 from dask_oarnight import text
+from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.report.figures import COLOURS, Figures, advice, collect
 from dask_oarnight.runs.metrics import ErrorGroup
-from dask_oarnight.runs.snapshot import Snapshot
 from dask_oarnight.tracking.state import RunState
 
 

@@ -5,16 +5,16 @@ It knows a function only by its name, and sees nothing of the other files.
 """
 
 import ast
-import filecmp
 import os
 from collections.abc import Iterator, Mapping
 
+from dask_oarnight.freezing.authors import has_same_content, is_marked
+from dask_oarnight.freezing.program import Program
+from dask_oarnight.freezing.selection import CODE
+from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.results import stamps
-from dask_oarnight.results.past import Past
 from dask_oarnight.runs import files
-from dask_oarnight.runs.program import Program
-from dask_oarnight.runs.selection import CODE
-from dask_oarnight.runs.snapshot import Snapshot
+from dask_oarnight.runs.past import Past
 
 # Calls that change the processes in which tasks run, which no key sees.
 _SET_UP = (
@@ -40,31 +40,23 @@ def changes(old: Snapshot, program: Program, new: Mapping[str, str], past: Past)
         return ["code that is not frozen"]
     script, before = old.program.script, old.copies
     if program.function:
-        is_unchanged = _is_equal(str(old.program.call.function), str(program.call.function))
+        is_unchanged = has_same_content(str(old.program.call.function), str(program.call.function))
         found = [] if is_unchanged else [f"function {program.stem}, or what it uses"]
     else:
         found = _script_changes(old.tree + script, new[script])
     for path in sorted((before.keys() | new.keys()) - {script}):
-        is_same = path in before and path in new and _is_equal(old.tree + path, new[path])
+        is_same = path in before and path in new and has_same_content(old.tree + path, new[path])
         if not is_same and not (path in new and _is_output(path, new[path], old, past)):
             found.append(os.path.relpath(path, old.program.directory))
     return found
 
 
-def _is_equal(one: str, other: str) -> bool:
-    filecmp.clear_cache()
-    try:
-        return filecmp.cmp(one, other, shallow=False)
-    except OSError:
-        return False
-
-
 def _is_output(path: str, copy: str, old: Snapshot, past: Past) -> bool:
     """A file like ``results.json``, which is frozen only because it looks like settings."""
-    if path.endswith(CODE) or not past.is_during_an_attempt(stamps.dates(copy).modified):
+    attempt = past.attempt_at(stamps.dates(copy).modified)
+    if path.endswith(CODE) or not attempt:
         return False
-    is_new = not os.path.isfile(old.tree + path) or os.path.islink(old.tree + path)
-    return is_new or os.path.lexists(old.rewritten_mark(path))
+    return path not in old.copies or is_marked(old.run.writes(attempt), path)
 
 
 def _script_changes(old: str, new: str) -> list[str]:

@@ -8,15 +8,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from dask_oarnight.errors import DamagedRun
+from dask_oarnight.freezing.program import installed_content, installed_records
+from dask_oarnight.freezing.selection import CODE
+from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.options.request import Request
 from dask_oarnight.results import code_changes, stamps
 from dask_oarnight.results.modules import TOOLS
-from dask_oarnight.results.past import Past
 from dask_oarnight.runs.events import Started
 from dask_oarnight.runs.history import History
-from dask_oarnight.runs.program import installed_content, installed_records
-from dask_oarnight.runs.selection import CODE
-from dask_oarnight.runs.snapshot import Snapshot
+from dask_oarnight.runs.past import Past
 
 
 def _digest(content: object) -> str:

@@ -20,7 +20,10 @@ from functools import cache, cached_property, lru_cache
 from pathlib import Path, PurePath
 from typing import Any
 
-from dask_oarnight.results.code import CALLING_FLAGS, is_found_by_name, is_library, sole_definitions
+from dask_oarnight.freezing.code import CALLING_FLAGS, is_found_by_name, is_library, sole_definitions
+from dask_oarnight.freezing.file_hooks import Wrapper
+from dask_oarnight.freezing.view import booked_code
+from dask_oarnight.results.parts import copy_in_key, path_in_key, text_in_key
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _MEMBERS = (types.FunctionType, staticmethod, classmethod, property, cached_property)
@@ -54,8 +57,8 @@ class FirstKey:
     ``generated`` are classes that a library made on request, of which the key held only the name.
     """
 
-    def __init__(self, code_root: str, script: str, most_steps: int, generated: Collection[type]) -> None:
-        self._root, self._script, self._generated = code_root, script, generated
+    def __init__(self, script: str, most_steps: int, generated: Collection[type]) -> None:
+        self._script, self._generated = script, generated
         self._steps = iter(range(most_steps))
         self._hash = hashlib.sha256()
         # Containers being encoded, by depth; and code already encoded, by order of appearance.
@@ -103,9 +106,10 @@ class FirstKey:
         self._atom(b"end")
 
     def _add(self, value: Any) -> None:
+        value = value.__wrapped__ if type(value) is Wrapper else value
         kind = type(value)
         if kind is str:
-            self._atom(b"str", value.encode("utf-8", "surrogatepass"))
+            self._atom(b"str", text_in_key(value).encode("utf-8", "surrogatepass"))
         elif kind is int:
             self._atom(b"int", b"%x" % value)
         elif kind is float:
@@ -149,9 +153,7 @@ class FirstKey:
         elif isinstance(value, types.ModuleType):
             self._atom(b"module", value.__name__.encode())
         elif isinstance(value, PurePath):
-            self._sequence(
-                b"path", (kind.__name__, re.sub(rf"^{re.escape(self._root)}\d+/", "//frozen/", str(value)))
-            )
+            self._sequence(b"path", (kind.__name__, path_in_key(value)))
             self._paths += [value] if self._in_arguments and isinstance(value, Path) else []
         elif kind is memoryview or kind is pickle.PickleBuffer:
             view = memoryview(value)
@@ -177,7 +179,7 @@ class FirstKey:
             self._add_object(value, kind)
 
     def _digest_apart(self, value: Any) -> bytes:
-        apart = FirstKey(self._root, self._script, 0, self._generated)
+        apart = FirstKey(self._script, 0, self._generated)
         apart._steps = self._steps
         apart._open, apart._met, apart.classes = self._open, dict(self._met), self.classes
         apart._in_arguments = self._in_arguments
@@ -209,7 +211,7 @@ class FirstKey:
 
     def _is_users(self, module_name: str | None) -> bool:
         file = getattr(sys.modules.get(module_name or ""), "__file__", None) or ""
-        return module_name in ("__main__", "__mp_main__") or file.startswith(self._root)
+        return module_name in ("__main__", "__mp_main__") or bool(booked_code(file))
 
     def _add_code(self, value: Any) -> None:
         if (number := self._met.get(id(value))) is not None:
@@ -254,16 +256,15 @@ class FirstKey:
         code = function.__code__
         # Frozen code with a name of its own is known by that name. So --keep-results survives a bug fix.
         # On a worker, the code object of a script's function no longer tells its file.
-        path = str(function.__globals__.get("__file__"))
-        frozen = path.startswith(self._root)
-        named = frozen and sole_definitions(path).get(code.co_name) == code.co_firstlineno
+        frozen = booked_code(str(function.__globals__.get("__file__")))
+        named = frozen and sole_definitions(frozen).get(code.co_name) == code.co_firstlineno
         cells = []
         for cell in function.__closure__ or ():
             try:
                 cells.append((cell.cell_contents,))
             except ValueError:
                 cells.append((None, None))  # type: ignore[arg-type]
-        identity = (path[len(self._root) :].partition("/")[2], code.co_name) if named else code
+        identity = (copy_in_key(frozen), code.co_name) if frozen and named else code
         self._sequence(
             b"function", (identity, function.__defaults__, function.__kwdefaults__, cells, vars(function))
         )

@@ -5,8 +5,8 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from dask_oarnight.results import code
-from dask_oarnight.results.code import ATOMS
+from dask_oarnight.freezing import code
+from dask_oarnight.freezing.code import ATOMS
 
 _PLAIN_DATA = ATOMS | {bytes, tuple, list, dict, set, frozenset}
 # A function that uses one of these can read a variable without naming it.

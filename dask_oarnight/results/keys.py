@@ -14,9 +14,9 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from dask_oarnight.results import code
-from dask_oarnight.results.code import ATOMS
-from dask_oarnight.results.parts import Parts, Shape
+from dask_oarnight.freezing import code, view
+from dask_oarnight.freezing.code import ATOMS
+from dask_oarnight.results.parts import Parts, Shape, text_in_key
 
 FUNCTION = "function"
 # This version writes equal values alike, however they are shared or interned.
@@ -64,22 +64,18 @@ class _Visit:
 
 
 class Fingerprint:
-    """Raises if something cannot be hashed.
-
-    ``code_root`` is the folder of the frozen code, which cannot change under one set of results.
-    """
+    """Raises if something cannot be hashed."""
 
     parts: Parts
 
     def __init__(
         self,
-        code_root: str,
         function: Callable[..., Any],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         earlier: "Fingerprint | None" = None,
     ) -> None:
-        self._root, self._function, self._args, self._kwargs = code_root, function, args, kwargs
+        self._function, self._args, self._kwargs = function, args, kwargs
         self._earlier = earlier.parts if earlier else None
         if not self._hash_call(number_namespaces=False) and not self._hash_call(number_namespaces=True):
             raise ValueError("two of its globals cannot be told apart")
@@ -88,7 +84,7 @@ class Fingerprint:
 
     def _hash_call(self, number_namespaces: bool) -> bool:
         """False if two namespaces with one name hold different values."""
-        self.parts = parts = Parts(self._root, self._earlier, number_namespaces)
+        self.parts = parts = Parts(self._earlier, number_namespaces)
         self.mentions = Mentions()
         self.size = 0
         self._plain: Seen = {}
@@ -126,7 +122,7 @@ class Fingerprint:
             map(operator.is_, self._bindings, _bindings(self._function) or ())
         ):
             return []
-        now = Fingerprint(self._root, self._function, self._args, self._kwargs, self)
+        now = Fingerprint(self._function, self._args, self._kwargs, self)
         if now.key == self.key:
             return []
         before, after = self.digests(), now.digests()
@@ -150,6 +146,7 @@ class Fingerprint:
         if type(root) in ATOMS:
             if type(root) is str:
                 self.mentions.strings.append(root)
+                return text_in_key(root)
             return root
         plain = self._plain
         visit = _Visit(0, None, (root,), is_sealed=False, is_detail=False)
@@ -200,6 +197,8 @@ class Fingerprint:
         return visit
 
     def _leave(self, done: _Visit, holder: _Visit, seen: Seen) -> bytes:
+        if view.current and view.current.former_tree:
+            done.tokens[1:] = (text_in_key(each) if type(each) is str else each for each in done.tokens[1:])
         digest = _digest(done.tokens)
         del seen[done.identity]
         if done.sharing == _BY_CONTENT or (done.is_sealed and done.sharing == _BY_REFERENCE):

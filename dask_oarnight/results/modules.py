@@ -12,12 +12,15 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-from dask_oarnight.results import code, stamps
+from dask_oarnight.freezing import code
+from dask_oarnight.freezing.view import booked_code, is_rewritten_code
+from dask_oarnight.results import stamps
 from dask_oarnight.results.places import Places, is_under
 from dask_oarnight.results.stamps import Stamp
 from dask_oarnight.runs import files
 
 _MOST_MODULES, _MOST_BYTES = 20, 2**20
+_AS_BOOKED = Stamp(-3)
 # These cannot change what a task computes.
 TOOLS = frozenset({"dask-oarnight", "pip", "setuptools", "uv", "wheel"})
 _TOOL_MODULES = TOOLS | {"_distutils_hack", "_virtualenv", "pkg_resources"}
@@ -50,7 +53,9 @@ class Modules:
                 path = _source(loaded[name])
                 if not path or path.startswith(code.OWN_PACKAGE) or is_under(path, self._places.run):
                     continue
-                if "-packages/" in path:
+                if booked_code(path):
+                    paths.add(path)
+                elif "-packages/" in path:
                     package = name.partition(".")[0]
                     packages.add(package)
                     self._installed[package].add(path)
@@ -61,14 +66,15 @@ class Modules:
                 if len(own) <= _MOST_MODULES:
                     paths.update(path for path in own if stamps.dates(path).size <= _MOST_BYTES)
             for path in paths - self._stamps.keys():
-                self._stamps[path] = stamps.stamp(path)
+                self._stamps[path] = _AS_BOOKED if booked_code(path) else stamps.stamp(path)
                 self._name = None
             self._known.update(loaded)
             self._number_loaded = len(loaded)
 
     def live_files(self) -> list[str]:
         self.refresh()
-        return [path for path in self._stamps.copy() if not code.is_library_file(path)]
+        stamped = (path for path, known in self._stamps.copy().items() if known != _AS_BOOKED)
+        return [path for path in stamped if not code.is_library_file(path)]
 
     def record(self) -> str:
         """The name of today's list, which is written if it is new."""
@@ -89,13 +95,18 @@ class Modules:
         """A module of that list that is no longer the same. Raises if the list cannot be read."""
         if name not in self._verdicts:
             listed = json.loads(files.read_bytes(self._file(name)))
-            different = (path for path, known in listed.items() if not stamps.matches(path, Stamp(*known)))
+            different = (path for path, known in listed.items() if not _is_same(path, Stamp(*known)))
             self._verdicts[name] = next(filter(self._counts, different), None)
         return self._verdicts[name]
 
     def _counts(self, path: str) -> bool:
         """A temporary module that is gone was generated for one job."""
         return os.path.exists(path) or not self._places.is_temporary(path)
+
+
+def _is_same(path: str, known: Stamp) -> bool:
+    """New versions of the booked code are judged as the attempt starts, but a run may have rewritten a module."""
+    return not is_rewritten_code(path) if known == _AS_BOOKED else stamps.matches(path, known)
 
 
 def _source(module: object) -> str | None:

@@ -98,10 +98,10 @@ class Observation:
             if os.path.isdir(folder):
                 receipt.folders += self._named_folder(folder, entries)
         receipt.folders += self._listed_folders()
-        receipt.files = [entry._replace(path=self._places.portable(entry.path)) for entry in entries.values()]
+        receipt.files = list(entries.values())
         receipt.files += self._staged_files()
         if (self._directory or watch.used_relative_path) and (receipt.files or receipt.folders):
-            receipt.directory = self._places.portable(self._directory or os.getcwd())
+            receipt.directory = self._directory or os.getcwd()
         return receipt
 
     def _named_files(self) -> Iterator[FileEntry]:
@@ -190,7 +190,7 @@ class Observation:
             if is_written:
                 yield self._validity.summary(folder, Cover.NAMES)
                 continue
-            yield FolderEntry(self._places.portable(folder), Cover.NAMES, 0, names)
+            yield FolderEntry(folder, Cover.NAMES, 0, names)
             if folder not in opened:  # Compiled code may have read them.
                 yield self._validity.summary(folder, Cover.FILES)
 

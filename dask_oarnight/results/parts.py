@@ -4,7 +4,6 @@ import copyreg
 import enum
 import hashlib
 import pickle
-import re
 import sys
 import types
 import weakref
@@ -15,8 +14,10 @@ from itertools import chain
 from pathlib import PurePath
 from typing import Any
 
-from dask_oarnight.results import code, exemptions, generators, tensors
-from dask_oarnight.results.code import ATOMS
+from dask_oarnight.freezing import code, view
+from dask_oarnight.freezing.code import ATOMS
+from dask_oarnight.freezing.file_hooks import Wrapper
+from dask_oarnight.results import exemptions, generators, tensors
 from dask_oarnight.results.global_variables import Globals, ImportedModule, data_names, is_imported
 
 _MEMBERS = (staticmethod, classmethod, property, cached_property)
@@ -57,8 +58,8 @@ class Parts:
     ``earlier`` is the same call before it ran.
     """
 
-    def __init__(self, code_root: str, earlier: "Parts | None", number_namespaces: bool) -> None:
-        self._root, self._earlier = code_root, earlier
+    def __init__(self, earlier: "Parts | None", number_namespaces: bool) -> None:
+        self._earlier = earlier
         self.globals = Globals(number_namespaces)
         # Keeps each value alive, so that its id stays its own.
         self._shapes: dict[int, tuple[Any, Shape]] = {}
@@ -100,6 +101,8 @@ class Parts:
             return Shape(kind.__name__, list(value), is_mutable=kind is set, is_unordered=True)
         if kind is bytes or kind is bytearray:
             return Shape((kind.__name__, hashlib.sha256(value).digest()), is_mutable=kind is bytearray)
+        if kind is Wrapper:
+            return self.of(value.__wrapped__)
         if kind is ImportedModule:
             return Shape(("import", str(value)))
         if issubclass(kind, type):
@@ -120,8 +123,7 @@ class Parts:
             return self._module(value)
         if issubclass(kind, PurePath):
             own = (kind, *_flat(getattr(value, "__dict__", {}))) if _is_users(kind) else ()
-            text = re.sub(rf"^{re.escape(self._root)}\d+/", "//frozen/", str(value))
-            return Shape(("path", kind.__name__, text), own)
+            return Shape(("path", kind.__name__, path_in_key(value)), own)
         if issubclass(kind, enum.Enum):
             return Shape("member", (kind, *_flat(_without(vars(value), exemptions.MEMBER_BOOKKEEPING))))
         if issubclass(kind, _MEMBERS):
@@ -236,9 +238,8 @@ class Parts:
         body, namespace = function.__code__, function.__globals__
         name = code.full_name(function)
         # On a worker, the code object of a script's function no longer tells its file.
-        path = str(namespace.get("__file__"))
-        is_frozen = path.startswith(self._root)
-        is_installed = not is_frozen and code.is_library(namespace.get("__name__"))
+        copy = view.booked_code(str(namespace.get("__file__")))
+        is_installed = not copy and code.is_library(namespace.get("__name__"))
         if is_installed and code.is_library(function.__module__) and code.is_found_by_name(function):
             return Shape(("function", name))
         if is_installed and body.co_name == "wrapper" and "registry" in vars(function):
@@ -252,8 +253,8 @@ class Parts:
                 parts += (False, None)
         identity: object
         # Frozen code with a name of its own is known by that name. So --keep-results survives a bug fix.
-        if is_frozen and code.sole_definitions(path).get(body.co_name) == body.co_firstlineno:
-            identity = (path[len(self._root) :].partition("/")[2], body.co_name)
+        if copy and code.sole_definitions(copy).get(body.co_name) == body.co_firstlineno:
+            identity = (copy_in_key(copy), body.co_name)
         else:
             identity = facts.digest
             parts += (function.__doc__, function.__annotations__ or None)
@@ -281,6 +282,21 @@ class Parts:
             self.globals.queue_attributes(module, self.names, set())
             self.has_hidden_state |= bool(self.globals.pending)
         return bool(self.globals.pending)
+
+
+def copy_in_key(copy: str) -> str:
+    """The same in every version of the code."""
+    assert view.current
+    return "tree" + copy.removeprefix(view.current.tree)
+
+
+def text_in_key(text: str) -> str:
+    return view.current.as_first_keyed(text) if view.current else text
+
+
+def path_in_key(path: PurePath) -> str:
+    text = str(path)
+    return text if text_in_key(text) == text else f"//frozen/tree{text}"
 
 
 def _without(attributes: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:

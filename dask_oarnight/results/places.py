@@ -4,13 +4,12 @@ import os
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import PurePath
 
-from dask_oarnight.results import code
+from dask_oarnight.freezing import code
+from dask_oarnight.freezing.view import booked_code
 
 _SYSTEM = tuple(f"/{name}/" for name in ("dev", "etc", "lib", "lib64", "proc", "sys", "usr/lib", "usr/share"))
-_FROZEN = "//frozen/"
 
 
 @dataclass(frozen=True)
@@ -18,7 +17,7 @@ class Places:
     """The folders of one process of an attempt. None ends with a slash."""
 
     run: str
-    # This attempt's frozen code, and the script in it.
+    # This attempt's frozen code, and the script's copy in it.
     code: str
     script: str
     checkpoint: str
@@ -30,16 +29,11 @@ class Places:
     # Tells, from its path under scratch, whether a file is to come home. None without ``stage_out``.
     is_staged_out: Callable[[str], bool] | None
 
-    @cached_property
-    def code_root(self) -> str:
-        """Holds every version of the frozen code."""
-        return os.path.dirname(self.code) + os.sep
-
     def can_matter(self, path: str) -> bool:
         """Installed packages and frozen modules are checked as the attempt starts, not call by call."""
         if is_under(path, self.run):
             return is_under(path, self.checkpoint) or (is_under(path, self.code) and not path.endswith(".py"))
-        if is_under(path, self.scratch):
+        if is_under(path, self.scratch) or (path.endswith(".py") and booked_code(path)):
             return False
         is_system = path.startswith(_SYSTEM) and not is_under(path, self.home)
         return not (is_system or code.is_library_file(path) or "/__pycache__/" in path)
@@ -59,15 +53,9 @@ class Places:
         name = path[len(self.scratch) + 1 :]
         return name if self.is_staged_out(name) else None
 
-    def portable(self, path: str) -> str:
-        return _FROZEN + path[len(self.code) + 1 :] if is_under(path, self.code) else path
-
-    def local(self, portable: str) -> str:
-        return f"{self.code}/{portable[len(_FROZEN) :]}" if portable.startswith(_FROZEN) else portable
-
-    def shown(self, portable: str) -> str:
+    def shown(self, path: str) -> str:
         """As the user knows it."""
-        return portable.removeprefix(_FROZEN + "tree").removeprefix(self.home + os.sep)
+        return path.removeprefix(f"{self.code}/tree").removeprefix(self.home + os.sep)
 
 
 def is_under(path: str, folder: str) -> bool:

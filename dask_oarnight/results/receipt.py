@@ -92,7 +92,8 @@ class Receipt:
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Receipt":
-        stored = json.loads(content)
+        # Earlier releases named so what a call had reached through ``__file__``.
+        stored = json.loads(content.replace(b'"//frozen/tree/', b'"/'))
         files = [FileEntry(path, Use(use), Stamp(*stamp)) for path, use, stamp in stored.pop("files", ())]
         folders = [FolderEntry(path, Cover(cover), *rest) for path, cover, *rest in stored.pop("folders", ())]
         return cls(files, folders, **stored)

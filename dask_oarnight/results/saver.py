@@ -10,16 +10,17 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from dask_oarnight import text
-from dask_oarnight.results import code, watching
+from dask_oarnight.freezing import code
+from dask_oarnight.results import watching
 from dask_oarnight.results.first_keys import FirstKey
 from dask_oarnight.results.keys import FUNCTION, Fingerprint
 from dask_oarnight.results.observation import CannotCheck, Observation, named_paths
-from dask_oarnight.results.past import Past
 from dask_oarnight.results.places import Places
 from dask_oarnight.results.receipt import Receipt
 from dask_oarnight.results.store import Found, Store
 from dask_oarnight.results.validity import Validity
 from dask_oarnight.runs.calls import Call, CallLog, Outcome
+from dask_oarnight.runs.past import Past
 
 # For the first release's keys: a number of steps, and so many more for each object of the call.
 _FIRST_KEY_STEPS, _STEPS_PER_OBJECT = 50_000, 100
@@ -96,7 +97,7 @@ class Saver:
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, object], is_task: bool
     ) -> _Lookup | None:
         try:
-            return _Lookup(function, Fingerprint(self._places.code_root, function, args, kwargs), is_task)
+            return _Lookup(function, Fingerprint(function, args, kwargs), is_task)
         except Exception as error:
             self._cannot_save(
                 function, f"its arguments or the globals that it reads cannot be hashed ({error})"
@@ -143,7 +144,7 @@ class Saver:
             return None
         generated = [cls for cls in fingerprint.parts.classes.values() if code.is_library(cls.__module__)]
         steps = _FIRST_KEY_STEPS + _STEPS_PER_OBJECT * fingerprint.size
-        first = FirstKey(places.code_root, places.script, steps, generated)
+        first = FirstKey(places.script, steps, generated)
         try:
             first.add_call(lookup.function, args, kwargs)
         except Exception:  # Ambiguous, or a call that it could not save.

@@ -1,7 +1,12 @@
-"""The state of a file or a folder, in a form that can be compared later on another node."""
+"""The state of a file or a folder, in a form that can be compared later on another node.
+
+These are the live files: ``posix`` and ``FileIO`` do not go through the night's view.
+"""
 
 import hashlib
+import io
 import os
+import posix
 import stat
 import time
 from contextlib import suppress
@@ -39,7 +44,7 @@ ABSENT = Stamp(ABSENT_SIZE)
 
 def dates(path: str) -> Stamp:
     try:
-        found = os.stat(path)
+        found = posix.stat(path)
     except (OSError, ValueError):
         return ABSENT
     if not stat.S_ISREG(found.st_mode):
@@ -66,7 +71,7 @@ def digest(path: str, start: int, end: int) -> str:
     """Of these bytes of the file. Empty if it cannot be read."""
     content = hashlib.sha256()
     try:
-        with open(path, "rb", buffering=0) as file:
+        with io.FileIO(path) as file:
             for offset in range(start, end, _BLOCK):
                 content.update(os.pread(file.fileno(), min(_BLOCK, end - offset), offset))
     except OSError:
@@ -87,7 +92,7 @@ def matches(path: str, known: Stamp) -> bool:
 
 def names_digest(folder: str) -> str:
     try:
-        names = sorted(name for name in os.listdir(folder) if name != "__pycache__")
+        names = sorted(name for name in posix.listdir(folder) if name != "__pycache__")
     except OSError:
         return ""
     return hashlib.sha256(ascii(names).encode()).hexdigest()[:32]
@@ -120,7 +125,7 @@ class Listing:
     def _list(self, directory: str, prefix_length: int) -> list[str]:
         """Returns its folders."""
         folders = []
-        with suppress(OSError), os.scandir(directory) as entries:  # Unreadable counts as empty.
+        with suppress(OSError), posix.scandir(directory) as entries:  # Unreadable counts as empty.
             for entry in entries:
                 found = dates(entry.path)
                 if found.is_file:

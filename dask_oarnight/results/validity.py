@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from dask_oarnight.freezing.view import as_read
 from dask_oarnight.results import stamps
 from dask_oarnight.results.modules import Modules
-from dask_oarnight.results.past import Past
 from dask_oarnight.results.places import Places
 from dask_oarnight.results.receipt import Cover, FileEntry, FolderEntry, Receipt, Use
 from dask_oarnight.results.stamps import ListingCache, Stamp
 from dask_oarnight.runs import files
+from dask_oarnight.runs.past import Past
 
 _STAGED_USES = (Use.STAGED, Use.STAGED_LOG, Use.STAGED_UNSEEN)
 # Of a staged log, this much of what came last must have come home.
@@ -35,7 +36,7 @@ class Validity:
         ``directory`` is where the call would run, if not here.
         """
         places = self.places
-        if receipt.directory and receipt.directory != places.portable(directory or os.getcwd()):
+        if receipt.directory and receipt.directory != (directory or os.getcwd()):
             return "the working directory differs"
         for file in receipt.files:
             if file.use in _STAGED_USES:
@@ -44,7 +45,7 @@ class Validity:
             elif not self._holds(file):
                 return f"{places.shown(file.path)} changed"
         for folder in receipt.folders:
-            if self.summary(places.local(folder.path), folder.cover, folder.newest) != folder:
+            if self.summary(folder.path, folder.cover, folder.newest) != folder:
                 return f"the folder {places.shown(folder.path)} changed"
         module = next(filter(None, map(self.modules.changed, receipt.modules)), None)
         if module and not self._past.is_vouched_for(attempt):
@@ -52,7 +53,8 @@ class Validity:
         return None
 
     def _holds(self, file: FileEntry) -> bool:
-        path = self.places.local(file.path)
+        # Compiled code and other programs get the live file.
+        path = as_read(file.path) if file.use is Use.READ else file.path
         if file.use is Use.APPENDED:
             return _has_tail(path, file.stamp)
         if stamps.matches(path, file.stamp):
@@ -65,9 +67,8 @@ class Validity:
 
     def summary(self, folder: str, cover: Cover, newest: int | None = None) -> FolderEntry:
         """``newest`` is that of the entry to compare with, if there is one."""
-        name = self.places.portable(folder)
         if cover is Cover.NAMES:
-            return FolderEntry(name, cover, 0, stamps.names_digest(folder))
+            return FolderEntry(folder, cover, 0, stamps.names_digest(folder))
         listing = self.listings.of(folder, deep=cover is not Cover.FILES)
         if (cover, newest) not in listing.summaries:
             covered = sorted(self._covered(listing.files, cover, newest))
@@ -76,7 +77,7 @@ class Validity:
                 latest,
                 hashlib.sha256(ascii(covered).encode()).hexdigest()[:32],
             )
-        return FolderEntry(name, cover, *listing.summaries[cover, newest])
+        return FolderEntry(folder, cover, *listing.summaries[cover, newest])
 
     def _covered(
         self, found: dict[str, Stamp], cover: Cover, newest: int | None

@@ -13,6 +13,7 @@ from functools import cache
 from typing import Any
 
 from dask_oarnight.dask_internals import is_dask_thread
+from dask_oarnight.freezing import file_hooks, view
 from dask_oarnight.results import stamps
 from dask_oarnight.results.places import Places, is_under
 from dask_oarnight.results.receipt import Receipt
@@ -20,6 +21,7 @@ from dask_oarnight.results.stamps import Stamp
 
 _WRITING = os.O_WRONLY | os.O_RDWR
 _IMPORTING = (
+    "dask_oarnight.freezing.import_hooks",
     "importlib._bootstrap",
     "_frozen_importlib",
     "importlib.metadata",
@@ -71,7 +73,8 @@ class Watch:
         if isinstance(given, int) or directory not in (None, -1):
             return None
         name = os.fsdecode(given)
-        path = os.path.abspath(name)
+        # The booked copy stands for the live file.
+        path = os.path.abspath(name.removeprefix(f"{self._places.code}/tree"))
         if not (self._places.can_matter(path) or is_under(path, self._places.scratch)):
             return None
         self.used_relative_path |= not os.path.isabs(name)
@@ -87,7 +90,7 @@ class Watch:
                 self.edited.add(path)
             self.note_written(path)
         elif path not in self.read and path not in self.written and self._places.can_matter(path):
-            self.read[path] = stamps.stamp(path)
+            self.read[path] = stamps.stamp(view.as_read(path))
 
     def note_written(self, path: str | None) -> None:
         if path is not None and path not in self.written:
@@ -199,10 +202,12 @@ def _is_on_dasks_loop() -> bool:
 
 
 def _hook(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in _EVENTS or not _active:
+    if event not in _EVENTS or not _active or view.thread.is_suspended:
         return
     watches = _concerned()
     caller = sys._getframe().f_back
+    while caller and caller.f_globals.get("__name__") == file_hooks.__name__:
+        caller = caller.f_back
     # An import lists and reads folders of code, and happens only in the call that comes first.
     if not watches or (caller and str(caller.f_globals.get("__name__")).startswith(_IMPORTING)):
         return

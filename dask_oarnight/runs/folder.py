@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 # Holds the folder's path in every process of a running attempt.
 RUN_VARIABLE = "OARNIGHT_RUN_DIRECTORY"
+# Set where modules are imported only to be looked at, so that none books as it is imported.
+TRIAL_VARIABLE = "OARNIGHT_TRIAL_IMPORT"
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError)
 
 

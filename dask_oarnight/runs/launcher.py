@@ -11,17 +11,26 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from dask_oarnight import text
 from dask_oarnight.options.request import Request
 from dask_oarnight.runs import files
 from dask_oarnight.runs.paths import RunPaths
 
-_TIED_TO_LOGIN_OR_HOST = re.compile(
-    r"(SSH|OAR|OARDO|OARNIGHT|SLURMD?|SRUN|PBS|SUDO|DBUS|TMUX|VSCODE|XDG_SESSION|GPG)(_.*)?"
-    r"|DISPLAY|WAYLAND_DISPLAY|XAUTHORITY|XDG_RUNTIME_DIR|KRB5CCNAME|MAIL|TERM|STY|COLUMNS|LINES"
-    r"|HOST|HOSTNAME|PWD|OLDPWD|SHLVL|TMPDIR|DASK_SCHEDULER_ADDRESS"
-    r"|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|_OARNIGHT_GPUS"
-    r"|_|SHELLOPTS|BASHOPTS|UID|EUID|PPID|IFS|OPTIND"
+_OF_THE_LOGIN = re.compile(
+    r"SSH_(AUTH_SOCK|AGENT_PID|CLIENT|CONNECTION|TTY|ORIGINAL_COMMAND|USER_AUTH)|SUDO_(USER|UID|GID|COMMAND|HOME)"
+    r"|GPG_(TTY|AGENT_INFO)|TMUX(_PANE)?|STY|TERM|(DBUS_SESSION|VSCODE|XDG_SESSION|_?OARNIGHT)_.*"
+    r"|DISPLAY|WAYLAND_DISPLAY|XAUTHORITY|XDG_RUNTIME_DIR|KRB5CCNAME|TMPDIR|DASK_SCHEDULER_ADDRESS"
+    r"|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|_|PWD|OLDPWD|SHLVL|SHELLOPTS|BASHOPTS"
 )
+# The variables of each batch system, after the one that tells its jobs.
+_OF_A_JOB = {
+    "OAR_JOB_ID": ("OAR_", "OARDO_"),
+    "SLURM_JOB_ID": ("SLURM_", "SLURMD_", "SRUN_"),
+    "PBS_JOBID": ("PBS_",),
+}
+_BATCH_PREFIXES = tuple(prefix for prefixes in _OF_A_JOB.values() for prefix in prefixes)
+# Those that a shell can be given. It keeps some names for itself.
+_EXPORTABLE = re.compile(r"(?!(UID|EUID|PPID|IFS|OPTIND)$)[A-Za-z_]\w*", re.ASCII)
 
 # Dask's nannies give these to their workers, and only a new interpreter heeds them.
 AGENT_DEFAULTS = {"PYTHONHASHSEED": "6640", "MALLOC_TRIM_THRESHOLD_": "65536"}
@@ -37,7 +46,7 @@ unset BASH_ENV
 . {run}/environment
 umask {umask:03o}
 oarnight_start() {{
-    cd {directory} || exit 1
+    cd {directory} 2>/dev/null || {{ printf '%s\\n' {no_directory} >&2; exit 1; }}
     exec {shell} {run}/prologue "$@"
 }}
 # The interpreter that booked serves all but the agents, unless this host cannot run it.
@@ -73,8 +82,27 @@ def job_environment() -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.items()
-        if _TIED_TO_LOGIN_OR_HOST.fullmatch(name) or name in ("HOME", "USER", "LOGNAME", "SHELL", "PATH")
+        if _describes_the_login(name, value) or name in ("HOME", "USER", "LOGNAME", "SHELL", "PATH")
     }
+
+
+def _describes_the_login(name: str, value: str) -> bool:
+    """Or the host, or the job that it is in. ``HOST``, ``LINES`` and ``PBS_RATIO`` may well be the user's own."""
+    if name in ("HOST", "HOSTNAME"):
+        return value.partition(".")[0] == files.HOST.partition(".")[0]
+    if name in ("COLUMNS", "LINES"):
+        terminals = (os.get_terminal_size(descriptor) for descriptor in range(3) if os.isatty(descriptor))
+        return any(value == str(getattr(size, name.lower())) for size in terminals)
+    if name == "MAIL":
+        return value.startswith(("/var/mail/", "/var/spool/mail/"))
+    is_of_a_job = any(mark in os.environ and name.startswith(own) for mark, own in _OF_A_JOB.items())
+    return is_of_a_job or bool(_OF_THE_LOGIN.fullmatch(name))
+
+
+def _export(name: str, value: str) -> str:
+    """What the batch system gives the job wins."""
+    line = f"export {name}={shlex.quote(value)}\n"
+    return f'[ -n "${{{name}+set}}" ] || {line}' if name.startswith(_BATCH_PREFIXES) else line
 
 
 def prologue_shell(request: Request) -> list[str]:
@@ -110,11 +138,7 @@ def prologue(request: Request, run: Path, environment: Mapping[str, str]) -> str
 
 def write(draft: RunPaths, run: Path, request: Request, directory: str) -> None:
     """Write, in ``draft``, the launcher of a run that will live at ``run``."""
-    kept = {
-        name: value
-        for name, value in os.environ.items()
-        if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) and not _TIED_TO_LOGIN_OR_HOST.fullmatch(name)
-    }
+    kept = {name: value for name, value in os.environ.items() if not _describes_the_login(name, value)}
     if kept.get("PYTHONPATH"):
         entries = kept["PYTHONPATH"].split(os.pathsep)
         kept["PYTHONPATH"] = os.pathsep.join(os.path.normpath(os.path.join(directory, e)) for e in entries)
@@ -131,9 +155,15 @@ def write(draft: RunPaths, run: Path, request: Request, directory: str) -> None:
         agent_defaults=" ".join(f'{name}="${{{name}-{value}}}"' for name, value in AGENT_DEFAULTS.items()),
         night="-m dask_oarnight.night",
         directory=shlex.quote(directory),
+        no_directory=shlex.quote(
+            f"The working directory {text.printable(directory)} was moved or removed after the booking, "
+            "or this node does not share it. Put it back and resume, or book again from its new place."
+        ),
         shell=shlex.join(prologue_shell(request)),
     )
-    exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in kept.items())
+    odd = {name: value for name, value in kept.items() if not _EXPORTABLE.fullmatch(name)}
+    exports = "".join(_export(name, value) for name, value in kept.items() if name not in odd)
+    files.publish_json(draft.odd_variables, odd)
     # PBS sets it, and a GPU worker would take that for the user's choice.
     reset = "unset OMP_NUM_THREADS\n" if request.gpus else ""
     files.publish(draft.environment, reset + exports)

@@ -82,6 +82,8 @@ class RunPaths:
     arguments_file = _Entry("arguments.pickle")
     launcher = _Entry("launch")
     environment = _Entry("environment")
+    # The variables that a shell cannot carry.
+    odd_variables = _Entry("environment.json")
     prologue = _Entry("prologue")
     certificate = _Entry("tls.pem")
     dashboard_token = _Entry("dashboard-token")
@@ -97,6 +99,7 @@ class RunPaths:
     outline = _Entry("function.py")
     shipment = _Entry("shipment.tar")
     fetch_ledger = _Entry("fetched.json")
+    sent_list = _Entry("sent.json")
 
     def __init__(self, path: str | Path) -> None:
         # Listing thousands of runs is dominated by pathlib, so the hot paths use strings.
@@ -183,6 +186,10 @@ class RunPaths:
 
     def calls(self, number: int) -> Path:
         return self.attempt(number) / "calls"
+
+    def writes(self, number: int) -> Path:
+        """The files that the attempt changed, and when its other programs were alive."""
+        return self.attempt(number) / "writes"
 
     def cut_short(self, number: int) -> Path:
         """Holds a mark for each process whose child was told to wrap up."""

@@ -1,13 +1,10 @@
 """What an attempt left behind, as judged by its supervisor or, if that died, from outside."""
 
 import os
-from itertools import islice
 
-from dask_oarnight import text
 from dask_oarnight.errors import DamagedRun
 from dask_oarnight.runs import calls
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.snapshot import Snapshot
 
 # Marks, among the results, a run that calls a checkpointed function.
 CHECKPOINTED_MARK = "used"
@@ -59,16 +56,7 @@ def _misses(folder: RunFolder, attempt: int) -> list[calls.Miss]:
 
 def closing_notes(folder: RunFolder, attempt: int) -> list[str]:
     """What the user should know of an attempt that has ended."""
-    notes = [
+    return [
         f"Attempt {attempt} reused none of the saved results of {miss.function}: {miss.cause}."
         for miss in _misses(folder, attempt)
     ]
-    try:
-        snapshot = Snapshot(folder.code(folder.history().code_version(attempt)))
-    except DamagedRun:
-        return notes
-    if written := sorted(islice(snapshot.written_files(), 1000)):
-        notes.append(
-            f"The script wrote beside its frozen code, where the files are kept: {text.some_of(written, 3)}"
-        )
-    return notes

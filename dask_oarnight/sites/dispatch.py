@@ -12,18 +12,18 @@ from pathlib import Path
 from typing import Any, cast
 
 from dask_oarnight import backends, text
-from dask_oarnight.booking import chains, preflight
+from dask_oarnight.booking import chains, creation, preflight
+from dask_oarnight.booking.creation import Campaign
 from dask_oarnight.booking.submission import LocalSubmission, Preview, open_finder, refuse_inside_a_run
 from dask_oarnight.booking.window_finder import Outlook
 from dask_oarnight.errors import BackendDown, BadInput, Elsewhere, OARNightError, Refused
+from dask_oarnight.freezing.program import Program
+from dask_oarnight.freezing.snapshot import signature
 from dask_oarnight.options import config
 from dask_oarnight.options.request import Request
-from dask_oarnight.runs import creation, files
-from dask_oarnight.runs.creation import Campaign
+from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.paths import RunPaths, StatePaths
-from dask_oarnight.runs.program import Program
-from dask_oarnight.runs.snapshot import signature
 from dask_oarnight.sites import directory, mirror, shipment
 from dask_oarnight.sites.protocol import Booking, Order
 from dask_oarnight.sites.ssh import Frontend
@@ -181,6 +181,7 @@ class RemoteSubmission:
         """Pack the code and the declared data, and describe the rest."""
         program = self._program
         roots, code = shipment.code_of(program, self._state)
+        shipment.note_sent(draft, code)
         if self._campaign:
             code += shipment.code_of(replace(program, code_path=[program.directory]), self._state)[1]
         if program.function:

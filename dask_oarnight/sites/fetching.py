@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from itertools import chain, count
 from pathlib import Path
 
+from dask_oarnight.freezing.program import Program
+from dask_oarnight.freezing.snapshot import signature
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.program import Program
-from dask_oarnight.runs.snapshot import signature
 from dask_oarnight.sites import mirror, shipment
 
 

@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 
 from dask_oarnight.control.actions import Resumption
+from dask_oarnight.freezing.program import Program
 from dask_oarnight.runs.events import Started
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import History
-from dask_oarnight.runs.program import Program
 from dask_oarnight.runs.states import Status
 from dask_oarnight.tracking.state import RunState
 

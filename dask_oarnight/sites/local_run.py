@@ -6,10 +6,10 @@ from dask_oarnight.booking import backlog
 from dask_oarnight.booking.receipt import receipt, update_receipt, what_starts_again
 from dask_oarnight.control import actions, new_code, removal
 from dask_oarnight.errors import OARNightError, Refused
+from dask_oarnight.freezing.program import Program
+from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.runs.events import Started
 from dask_oarnight.runs.history import History
-from dask_oarnight.runs.program import Program
-from dask_oarnight.runs.snapshot import Snapshot
 from dask_oarnight.runs.states import Status
 from dask_oarnight.sites.interface import RunControl
 from dask_oarnight.tracking.observer import Observer, backend_of

@@ -10,12 +10,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 
 from dask_oarnight.backends.base import Job
+from dask_oarnight.freezing.program import Program
 from dask_oarnight.runs import files, typed_json
 from dask_oarnight.runs.events import Vanished
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.journal import read_lines
 from dask_oarnight.runs.paths import RunPaths
-from dask_oarnight.runs.program import Program
 from dask_oarnight.runs.states import LIVE, Status
 from dask_oarnight.sites.protocol import Picture
 from dask_oarnight.sites.ssh import Frontend

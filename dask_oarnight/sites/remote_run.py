@@ -14,11 +14,11 @@ from dask_oarnight.booking import preflight
 from dask_oarnight.control import removal
 from dask_oarnight.control.actions import Resumption
 from dask_oarnight.errors import BackendDown, Refused
+from dask_oarnight.freezing.program import Program
 from dask_oarnight.runs import files
 from dask_oarnight.runs.events import Started
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import History
-from dask_oarnight.runs.program import Program
 from dask_oarnight.runs.states import Status
 from dask_oarnight.sites import fetching, mirror, shipment
 from dask_oarnight.sites.interface import RunControl
@@ -141,10 +141,14 @@ class RemoteRun(RunControl):
             preflight.parse_script(program.script)
         # The site keeps the function that it has, unless it gets another.
         function = map(str, redefined.call.code) if redefined else ()
+        code = self._code(program)
         with tempfile.NamedTemporaryFile() as archive:
-            shipment.pack([*self._code(program), *function], archive)
+            shipment.pack([*code, *function], archive)
             archive.flush()
-            return self._ask(operation, Path(archive.name), **arguments)
+            answer = self._ask(operation, Path(archive.name), **arguments)
+        if operation != "results_at_stake":
+            shipment.note_sent(self.folder, code)
+        return answer
 
     def _absorb(self, answer: Booking) -> tuple[RunState, str]:
         mirror.absorb(self.folder, answer["picture"])

@@ -13,20 +13,20 @@ from typing import Any
 
 from dask_oarnight import errors
 from dask_oarnight.booking import backlog
+from dask_oarnight.booking.creation import Campaign
 from dask_oarnight.booking.receipt import receipt
 from dask_oarnight.booking.submission import LocalSubmission, for_this_machine, open_finder
 from dask_oarnight.booking.window_finder import Outlook
 from dask_oarnight.control import actions, removal
 from dask_oarnight.errors import OARNightError, Refused
+from dask_oarnight.freezing.program import Program
+from dask_oarnight.freezing.snapshot import Snapshot, signature
 from dask_oarnight.options import config
 from dask_oarnight.options.request import Request
 from dask_oarnight.runs import files, typed_json
-from dask_oarnight.runs.creation import Campaign
 from dask_oarnight.runs.folder import RunFolder, find
 from dask_oarnight.runs.next_step import is_in_backlog
 from dask_oarnight.runs.paths import StatePaths
-from dask_oarnight.runs.program import Program
-from dask_oarnight.runs.snapshot import Snapshot, signature
 from dask_oarnight.runs.typed_json import Json
 from dask_oarnight.sites import mirror, shipment
 from dask_oarnight.sites.local_run import LocalRun

@@ -17,7 +17,7 @@ from packaging.utils import canonicalize_name
 
 from dask_oarnight import __version__
 from dask_oarnight.errors import BackendDown, BadInput, Refused
-from dask_oarnight.runs.selection import select
+from dask_oarnight.freezing.selection import select
 from dask_oarnight.sites.ssh import SETUP_DIRECTORY, Frontend
 
 _WHEEL = f"dask_oarnight-{__version__}-py3-none-any.whl"

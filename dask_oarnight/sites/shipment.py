@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import IO
 
 from dask_oarnight.errors import BackendDown, OARNightError
-from dask_oarnight.runs.files import private_opener
-from dask_oarnight.runs.program import Program
+from dask_oarnight.freezing.program import Program
+from dask_oarnight.freezing.snapshot import signature
+from dask_oarnight.runs.files import private_opener, publish_json
+from dask_oarnight.runs.paths import RunPaths
 
 
 def files_under(path: str) -> Iterator[str]:
@@ -25,6 +27,11 @@ def code_of(program: Program, state_directory: Path) -> tuple[list[str], list[st
     """The folders that the program imports from, and the files that a booking here would freeze."""
     roots = program.import_roots()
     return roots, program.select(roots, leave_out=state_directory).files
+
+
+def note_sent(mirror: RunPaths, code: Iterable[str]) -> None:
+    """So that ``status`` can tell what has changed here since."""
+    publish_json(mirror.sent_list, {path: signature(path) for path in code})
 
 
 def pack(paths: Iterable[str], output: IO[bytes]) -> None:

@@ -1,14 +1,23 @@
 """What is known of a run at one moment."""
 
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 from dask_oarnight import text
 from dask_oarnight.backends.base import Job
+from dask_oarnight.options import config
 from dask_oarnight.runs.events import Event, Note, Vanished
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import History
-from dask_oarnight.runs.states import Status
+from dask_oarnight.runs.states import LIVE, Status
+
+
+def command_for(folder: RunFolder, *words: str) -> str:
+    """A command to paste, with the state directory if a plain ``oarnight`` would not find it."""
+    if folder.state_directory != config.state_directory():
+        words += ("--state-directory", str(folder.state_directory))
+    return text.shell_line(["oarnight", *words])
 
 
 @dataclass
@@ -36,6 +45,21 @@ class RunState:
     @property
     def status(self) -> Status:
         return self.history.status
+
+    @cached_property
+    def changes(self) -> list[str]:
+        """What is no longer as it was booked, while the run waits."""
+        if self.status not in (Status.QUEUED, Status.BOOKED):
+            return []
+        from dask_oarnight.freezing import changes
+
+        return changes.while_waiting(
+            self.folder, self.history, command_for(self.folder, "update", self.folder.id)
+        )
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.history.notes, *(self.changes if self.status in LIVE else ())]
 
     def reread(self) -> None:
         self.history = self.folder.history(self.unrecorded)
@@ -82,5 +106,5 @@ class RunState:
             "after": list(folder.record.after),
             "held_until": text.iso(hold.until if hold else None, zone),
             "attempts": attempts,
-            "warnings": history.notes,
+            "warnings": self.warnings,
         }

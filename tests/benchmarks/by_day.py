@@ -28,7 +28,7 @@ def check_seconds(site, script):
 import time
 from dask_oarnight.booking import code_check
 from dask_oarnight.options.request import Request
-from dask_oarnight.runs.program import Program
+from dask_oarnight.freezing.program import Program
 began = time.perf_counter()
 code_check.check(Program.of_script({script!r}), Request())
 print(time.perf_counter() - began)

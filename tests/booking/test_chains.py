@@ -9,8 +9,8 @@ from dask_oarnight.booking import backlog
 from dask_oarnight.booking.booker import Booker
 from dask_oarnight.booking.submission import LocalSubmission
 from dask_oarnight.errors import BadInput, Refused
+from dask_oarnight.freezing.program import Program
 from dask_oarnight.options import config
-from dask_oarnight.runs.program import Program
 
 HOUR = 3600
 

@@ -10,8 +10,8 @@ import pytest
 from support.site import GATE, ROOT
 
 from dask_oarnight.booking import code_check
+from dask_oarnight.freezing.program import Program
 from dask_oarnight.options.request import Request
-from dask_oarnight.runs.program import Program
 
 NOT_FOUND = "the night's interpreter finds no module named"
 

@@ -7,8 +7,8 @@ import pytest
 from dask_oarnight import OARNightCluster, OARNightError, OARNightJob
 from dask_oarnight.booking import launch_checks, preflight
 from dask_oarnight.errors import BadInput
+from dask_oarnight.freezing.program import Program
 from dask_oarnight.options import config
-from dask_oarnight.runs.program import Program
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_a_notebook_is_refused_and_a_local_cluster_is_pointed_out(tmp_path):
     with pytest.raises(BadInput, match="nbconvert"):
         preflight.parse_script(str(tmp_path / "work.ipynb"))
     (tmp_path / "work.py").write_text("import distributed\ndistributed.Client(n_workers=4)")
-    notes = preflight.check_script(Program.of_script(tmp_path / "work.py"), config.resolve({}), False)
+    notes = preflight.check_script(Program.of_script(tmp_path / "work.py"), False)
     assert notes == ["Line 2 asks for a local cluster. Only a bare Client() finds the booked nodes."]
 
 

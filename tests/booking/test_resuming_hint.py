@@ -4,8 +4,8 @@ import pytest
 
 from dask_oarnight.booking.receipt import receipt
 from dask_oarnight.booking.submission import LocalSubmission
+from dask_oarnight.freezing.program import Program
 from dask_oarnight.options import config
-from dask_oarnight.runs.program import Program
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,11 @@ from click.testing import CliRunner
 from dask_oarnight import Run
 from dask_oarnight.cli import main
 from dask_oarnight.errors import BadInput, Refused
+from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.night.supervisor import admission, validity
 from dask_oarnight.runs import events, files
 from dask_oarnight.runs.calls import ENTRY
 from dask_oarnight.runs.folder import RunFolder, find
-from dask_oarnight.runs.snapshot import Snapshot
 from dask_oarnight.runs.states import Status
 from dask_oarnight.runs.update_log import UpdateLog
 
@@ -148,7 +148,7 @@ def test_a_job_that_starts_during_an_update_runs_the_code_that_the_user_is_told(
     user.book("'old'")
     edit("old", "new")
     target = {
-        "freeze": "dask_oarnight.runs.snapshot.freeze",
+        "freeze": "dask_oarnight.freezing.snapshot.freeze",
         "offer": "dask_oarnight.runs.update_log.UpdateLog.offer",
         "record": "dask_oarnight.runs.journal.Journal.record",
     }[step]

@@ -8,9 +8,9 @@ from contextlib import suppress
 import pytest
 
 from dask_oarnight import OARNightCluster
+from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.night.script.function import call_function
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.snapshot import Snapshot
 
 
 class Notebook:

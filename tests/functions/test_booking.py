@@ -9,8 +9,8 @@ import pytest
 
 from dask_oarnight import OARNightCluster
 from dask_oarnight.errors import BadInput
+from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.runs.folder import RunFolder, own_runs
-from dask_oarnight.runs.snapshot import Snapshot
 
 CELL = """
 import functools, threading

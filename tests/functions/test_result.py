@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import re
 import shutil
 import sys
 import traceback
@@ -15,11 +16,11 @@ import pytest
 from dask_oarnight import OARNightCluster, OARNightError, Run
 from dask_oarnight.control import actions
 from dask_oarnight.errors import BackendDown, BadInput
-from dask_oarnight.functions import pickling
+from dask_oarnight.freezing.functions import pickling
+from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.options import config
 from dask_oarnight.results import code_changes
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.snapshot import Snapshot
 from dask_oarnight.sites import server, shipment
 from dask_oarnight.sites.catalog import open_run
 from dask_oarnight.sites.ssh import Frontend
@@ -254,3 +255,22 @@ def test_two_nights_with_real_processes(local):
     local.finish(second)
     assert Run(local.folder(second)).result() == (14, ["local-1", "local-2"], [1])
     assert sorted(local.lines("calls")) == [f"{name} {x}" for name in ("cube", "square") for x in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("base", "call", "words"),
+    [
+        ("FileNotFoundError", "super().__init__(2, 'No such set', name)", "[Errno 2] No such set: 'a'"),
+        ("ImportError", "super().__init__('no plugin', name=name)", "no plugin"),
+        ("UnicodeDecodeError", "super().__init__('ascii', b'x', 0, 1, name)", "'ascii' codec can't decode"),
+        ("KeyError", "pass", "('a', 3)"),
+    ],
+)
+def test_an_error_with_a_constructor_of_its_own_is_raised_again(notebook, base, call, words):
+    notebook(
+        f"class Own({base}):\n    def __init__(self, name, year):\n        {call}\n        self.year = year"
+    )
+    notebook("def f(): raise Own('a', 3)")
+    with pytest.raises(notebook["Own"], match=re.escape(words)) as caught:
+        notebook.night(notebook.book("f")).result()
+    assert caught.value.year == 3

@@ -15,7 +15,7 @@ from dask_oarnight.results.keys import Fingerprint
 
 
 def key(value):
-    return Fingerprint("/frozen/", abs, (value,), {}).key
+    return Fingerprint(abs, (value,), {}).key
 
 
 def values():

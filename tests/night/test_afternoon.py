@@ -66,7 +66,9 @@ def test_code_is_frozen_and_data_is_not(local):
     for name in ("lib/extra.py", "scripts/sibling.py", "scripts/go.py", "scripts/settings.yaml"):
         local.write(name, "broken (")
     local.write("data/table.csv", "new")
-    local.write("scripts/json.py", "raise SystemExit('a module written since the booking was imported')")
+    local.write(
+        "scripts/distributed.py", "raise SystemExit('a module written since the booking was imported')"
+    )
     local.configure("jobqueue: {oarnight: {nodes: 3}}")
     run = local.runs()[0].id
     start_now(local, run)
@@ -83,12 +85,12 @@ def test_code_is_frozen_and_data_is_not(local):
         "first": True,
     }
     assert status["attempts"][-1]["nodes"] == ["local-1"]
-    assert re.search(r"Changed since the booking: \S+settings.yaml.*output.txt", " ".join(status["warnings"]))
+    assert status["warnings"][0].startswith("Changed since the booking: scripts/settings.yaml. Python reads")
     assert local.run("git", "rev-parse", "HEAD").stdout.strip() in local.folder(run).report.read_text()
 
-    assert "keeping 1 file" in local.oarnight("clean", "--yes", run).stdout
+    local.oarnight("clean", "--yes", run)
     assert not local.runs()
-    assert [path.read_text() for path in local.state.glob("kept/**/*.txt")] == ["precious"]
+    assert local.lines("scripts/output.txt") == ["precious"]
     assert (local.directory / "data/table.csv").exists()
 
 

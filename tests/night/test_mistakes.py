@@ -65,8 +65,7 @@ def test_holds_follow_each_other_until_the_code_is_right_and_freeze_outlasts_edi
     local.stand_in("sendmail", f"cat >>{local.directory}/mail")
     local.write("helper.py", "VALUE = 'first'")
     local.write("conf/a.txt", "1 2")
-    local.write("live.yaml", "booked")
-    local.write("unread.yaml", "booked")
+    local.write("run.yaml", "booked")
     local.write("staged/input.txt", "first")
     script = """
         import glob, json, os, pathlib, subprocess, sys
@@ -88,25 +87,25 @@ def test_holds_follow_each_other_until_the_code_is_right_and_freeze_outlasts_edi
 
         client = Client()
         gate.wait_for("edited")
-        open(sys.argv[1]).close()
+        assert open(sys.argv[1]).read() == {"first": "booked", "second": "3 4"}[helper.VALUE]
         print(json.dumps([look(), client.submit(look).result(), *client.run(os.getpid).values()]))
         gate.wait_for("go")
         sys.exit(3)
     """
     flags = ["--cores", 1, "--freeze", "conf", "--stage-in", "staged", "--hold-on-failure", "1h"]
     flags += ["--notify", "mail:me@example.org"]
-    run = local.submit(script, *flags, "--stall-warning", "1s", "--notify", TELL, args=["live.yaml"])
+    run = local.submit(script, *flags, "--stall-warning", "1s", "--notify", TELL, args=["run.yaml"])
     (stall,) = until(lambda: told(local, "stall"), what=local.account)
     assert 'called from script.py, line 19, in <module> (gate.wait_for("edited"))' in stall
-    for name in ("conf/a.txt", "conf/b.txt", "live.yaml", "unread.yaml", "edited", "go"):
+    for name in ("conf/a.txt", "conf/b.txt", "run.yaml", "edited", "go"):
         local.write(name, "3 4")
     held(local, times=1)
     in_script, in_task, first_worker = local.printed(run)
     assert in_script == in_task == [[1, 2], "1 2", "1 2", ["conf/a.txt"], "first", {"input.txt": "first"}]
-    changed = [re.sub(r"/\S+/", "", words) for words in local.status(run)["warnings"] if "Changed" in words]
+    changed = [words for words in local.status(run)["warnings"] if "Changed" in words]
     assert changed == [
-        "Changed since the booking: live.yaml. The run read the new version; freeze prevents that.",
-        "Changed since the booking: a.txt. The run read the booked version.",
+        "Changed since the booking: conf/a.txt, run.yaml. Python reads the booked version. "
+        "Compiled code and other programs may have read the new one."
     ]
 
     local.write("helper.py", "VALUE = 'second'")

@@ -44,7 +44,7 @@ def running(directory, function):
 
 
 def take(directory):
-    snapshot = SimpleNamespace(tree="/frozen", program=SimpleNamespace(directory=str(directory)))
+    snapshot = SimpleNamespace(frozen=str, program=SimpleNamespace(directory=str(directory)))
     return " ".join(stacks.take(directory / "stack", snapshot).values())
 
 

@@ -13,10 +13,10 @@ import yaml
 
 from dask_oarnight.booking.submission import LocalSubmission
 from dask_oarnight.errors import BadInput, OARNightError
+from dask_oarnight.freezing.program import Program
 from dask_oarnight.options import config
 from dask_oarnight.options.request import OPTIONS, Request
 from dask_oarnight.options.values import Nodes
-from dask_oarnight.runs.program import Program
 
 
 @pytest.fixture

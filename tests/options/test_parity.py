@@ -19,13 +19,13 @@ from dask_oarnight import OARNightCluster, OARNightError, cluster
 from dask_oarnight.booking import dask_settings, preflight
 from dask_oarnight.booking.submission import LocalSubmission
 from dask_oarnight.errors import BadInput
+from dask_oarnight.freezing.program import Program
 from dask_oarnight.night.agent import node_workers
 from dask_oarnight.night.agent.preloads import Preloads
 from dask_oarnight.night.agent.sizing import WorkerSize, divide
 from dask_oarnight.night.common import plan
 from dask_oarnight.options import config, variables
 from dask_oarnight.options.request import Request
-from dask_oarnight.runs.program import Program
 
 # A value for each argument, other than its default.
 SAMPLES = {
@@ -156,7 +156,7 @@ def test_a_refusal_has_a_short_traceback():
 
 def test_what_the_schedulers_stand_in_lacks_is_said_by_day(tmp_path):
     (tmp_path / "work.py").write_text("cluster.scheduler.workers\ncluster.scheduler.tasks")
-    (note,) = preflight.check_script(Program.of_script(tmp_path / "work.py"), config.resolve({}), True)
+    (note,) = preflight.check_script(Program.of_script(tmp_path / "work.py"), True)
     assert note.startswith("Line 2: the scheduler runs in another process")
 
 

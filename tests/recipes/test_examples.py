@@ -101,3 +101,26 @@ def test_on_oar_a_service_has_a_node_to_itself(oar):
     assert f"The service is on {other}\n" in log
     tickets, workers = zip(*re.findall(r"ticket (\d+) on (.*)", log), strict=True)
     assert (sorted(map(int, tickets)), set(workers)) == (list(range(10)), {f"{started.control_node}-0"})
+
+
+def test_a_config_keeps_the_values_that_its_resolvers_gave_by_day(local):
+    local.write(
+        "s.py",
+        """
+        import sys
+        from omegaconf import OmegaConf
+        from dask_oarnight import OARNightCluster
+
+        def train(cfg):
+            cfg.size = 5
+            return OmegaConf.to_container(cfg, resolve=True)
+
+        OmegaConf.register_new_resolver("now", lambda pattern: "2026")
+        OmegaConf.register_new_resolver("pair", lambda x: [x, x])
+        cfg = OmegaConf.create({"size": 1, "same": "${size}", "run": {"in": ["y${now:%Y}"], "two": "${pair:3}"}})
+        options = {"backend": "local", "reservation": "now", "walltime": "10m", "python": sys.argv[1]}
+        print(OARNightCluster.book(train, [cfg], **options).result())
+        """,
+    )
+    printed = local.run("python", "s.py", local.leave_out_dask()).stdout
+    assert printed.endswith("{'size': 5, 'same': 5, 'run': {'in': ['y2026'], 'two': [3, 3]}}\n")

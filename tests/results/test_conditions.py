@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from dask_oarnight.freezing.program import Program
+from dask_oarnight.freezing.snapshot import Snapshot, freeze
 from dask_oarnight.night.supervisor.validity import results_for
 from dask_oarnight.runs import events
-from dask_oarnight.runs.program import Program
-from dask_oarnight.runs.snapshot import Snapshot, freeze
 
 RECORD = "tool/__init__.py,sha256={},9\n../../bin/tool,sha256={},9\ntool-1.0.dist-info/RECORD,,\n"
 

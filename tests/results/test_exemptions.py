@@ -27,7 +27,7 @@ from dask_oarnight.results.keys import Fingerprint
 
 
 def key(*args):
-    return Fingerprint("/frozen/", len, args, {}).key
+    return Fingerprint(len, args, {}).key
 
 
 def shipped(value):

@@ -92,12 +92,13 @@ def released(name):
 def call_of(run, monkeypatch):
     """Evaluates a call in a new run of the frozen script."""
     run.script.write_text(SCRIPT)
+    seen = run.freeze(monkeypatch)
     Path("data").mkdir()
     Path("data/input").write_text("old")
 
-    def call_of(source):
+    def call_of(source, in_the_copy=False):
         main = types.ModuleType("__main__")
-        main.__file__ = str(run.script)
+        main.__file__ = (seen.tree if in_the_copy else "") + str(run.script)
         monkeypatch.setitem(sys.modules, "__main__", main)
         exec(compile(SCRIPT, main.__file__, "exec"), vars(main))
         return eval(source, vars(main))
@@ -111,7 +112,7 @@ def save(run, call_of, monkeypatch):
     store = results.Results(run.folder.results / "saved", "1-node")
 
     def save(source):
-        function, *args = call_of(source)
+        function, *args = call_of(source, in_the_copy=True)
         fingerprint = keys.Fingerprint(f"{run.folder.path}/code/")
         fingerprint.add_call(function, tuple(args), {})
         with monkeypatch.context() as patch:

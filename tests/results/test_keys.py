@@ -28,7 +28,7 @@ from dask_oarnight.results.keys import Fingerprint
 
 
 def key(function, *args, **kwargs):
-    return Fingerprint("/frozen/", function, args, kwargs).key
+    return Fingerprint(function, args, kwargs).key
 
 
 def shipped(value):
@@ -210,7 +210,7 @@ def test_a_result_gets_the_right_one_of_two_classes_with_one_name(run):
 
 @pytest.mark.parametrize("neighbours", [list, set])
 def test_each_object_is_hashed_once(neighbours):
-    small, large = (Fingerprint("/frozen/", len, [grid(side, neighbours)], {}) for side in (6, 48))
+    small, large = (Fingerprint(len, [grid(side, neighbours)], {}) for side in (6, 48))
     assert large.size <= small.size * 64
     assert key(len, grid(6, neighbours)) == small.key
 

@@ -18,12 +18,12 @@ def test_a_function_that_shares_nothing_needs_only_plain_pickle_and_keeps_its_ke
     function = checkpointed(
         script("import math\ndef root(x, less=1): return math.sqrt(abs(x)) - less")["root"]
     )
-    key = Fingerprint("/code/", function, (9,), {}).key
+    key = Fingerprint(function, (9,), {}).key
     cloudpickle.dumps(function)
     on_worker = pickle.loads(pickle.dumps(function))
     assert on_worker(9) == 2
-    assert Fingerprint("/code/", on_worker, (9,), {}).key == key
-    assert Fingerprint("/code/", function, (9,), {}).key == key
+    assert Fingerprint(on_worker, (9,), {}).key == key
+    assert Fingerprint(function, (9,), {}).key == key
 
 
 @pytest.mark.parametrize(

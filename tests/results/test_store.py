@@ -1,7 +1,9 @@
 """The files of saved results."""
 
+import json
 import shutil
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 from support.attempts import script
 from support.site import ROOT
 
+from dask_oarnight.freezing import view
 from dask_oarnight.results.store import Store
 
 MISSING = object()
@@ -78,13 +81,23 @@ def test_a_result_that_cannot_be_pickled_spoils_no_other(tmp_path):
     assert (load(reader, key(0)), load(reader, key(1))) == (MISSING, None)
 
 
-def test_results_with_receipts_that_were_stored_earlier_are_reused(run):
-    stored = ROOT / "tests/fixtures/results-with-receipts"
-    shutil.copytree(stored, run.folder.results / "saved")
-    run.script.write_text(source := "def shout(path, times): return open(path).read().upper() * times")
-    (run.script.parent / "input").write_text("a")
-    shout = script(source, __file__=str(run.script))["shout"]
+def test_results_with_receipts_that_were_stored_earlier_are_reused(run, monkeypatch):
+    """Their project was the root folder, so only its copy is here."""
+    shutil.copytree(ROOT / "tests/fixtures/results-with-receipts", run.folder.results / "saved")
+    tree, source = (
+        run.folder.code(1) / "tree",
+        "def shout(path, times): return open(path).read().upper() * times",
+    )
+    (tree / "script.py").write_text(source)
+    (tree / "input").write_text("a")
+    manifest = {"directories": ["/"], "files": {"/script.py": [0, 0], "/input": [0, 0]}}
+    (tree.parent / "manifest.json").write_text(json.dumps(manifest))
+    monkeypatch.setattr(view, "current", view.View(str(run.folder), 1, former_tree=str(tree)))
+    shout = script(source, __file__="/script.py")["shout"]
     run.next()
-    assert (run.reuses(shout, run.script.parent / "input", 2), run.result) == (True, "AA")
-    (run.script.parent / "input").write_text("b")
-    assert run.call(shout, run.script.parent / "input", 2) == "BB"
+    assert (run.reuses(shout, Path("/input"), 2), run.result) == (True, "AA")
+    (tree / "input").write_text("b")
+    with pytest.raises(
+        FileNotFoundError
+    ):  # It is called, and this process has no hook to lead it to the copy.
+        run.call(shout, Path("/input"), 2)

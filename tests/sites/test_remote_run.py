@@ -11,9 +11,9 @@ import pytest
 
 from dask_oarnight.control.actions import Resumption
 from dask_oarnight.errors import BackendDown, Refused
+from dask_oarnight.freezing.program import Program
 from dask_oarnight.options import config
 from dask_oarnight.runs.folder import RunFolder, own_runs
-from dask_oarnight.runs.program import Program
 from dask_oarnight.sites import catalog, dispatch, server
 from dask_oarnight.sites.ssh import Frontend
 

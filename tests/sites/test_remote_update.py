@@ -12,10 +12,10 @@ import pytest
 
 from dask_oarnight import Run
 from dask_oarnight.errors import Refused
+from dask_oarnight.freezing.program import Program
+from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.options import config
 from dask_oarnight.runs.folder import RunFolder, own_runs
-from dask_oarnight.runs.program import Program
-from dask_oarnight.runs.snapshot import Snapshot
 from dask_oarnight.sites import dispatch, server, shipment
 from dask_oarnight.sites.ssh import Frontend
 

@@ -1,17 +1,21 @@
 """Attempts of a run with no job and no Dask: a real run folder, whose calls are made in this process."""
 
 import json
+import shutil
 import textwrap
 import time
 from functools import partial
 
+from dask_oarnight.freezing import view
+from dask_oarnight.freezing.program import Program
+from dask_oarnight.freezing.snapshot import freeze
 from dask_oarnight.night.common.staging import is_named
-from dask_oarnight.results.past import Past
 from dask_oarnight.results.places import Places
 from dask_oarnight.results.saver import Saver
 from dask_oarnight.runs import events, progress_check
 from dask_oarnight.runs.calls import CallLog
 from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.past import Past
 from dask_oarnight.runs.states import Status
 
 
@@ -34,10 +38,18 @@ class Attempts:
         (path / "run.json").write_text(json.dumps(labels | {"created": 0, "format": 1, "max_attempts": 1}))
         (path / "results" / progress_check.CHECKPOINTED_MARK).touch()
         self.folder = RunFolder(path)
-        self.script = path / "code/1/tree/script.py"
+        self.script = self.home / "script.py"
         self.journal = self.folder.journal("test")
         self.number, self.notes, self.stage_out, self.is_cut_short = 0, [], [], False
         self.start()
+
+    def freeze(self, monkeypatch):
+        """The script, as an earlier release ran it: its results know ``__file__`` by the copy."""
+        shutil.rmtree(self.folder.code(1))
+        freeze(Program.of_script(self.script), self.folder.code(1), self.folder.state_directory, copy=True)
+        seen = view.View(str(self.folder), 1, former_tree=str(self.folder.code(1) / "tree"))
+        monkeypatch.setattr(view, "current", seen)
+        return seen
 
     def note(self, words):
         self.notes.append(words)

@@ -16,9 +16,9 @@ from dask_oarnight.results.autosave.nodes import NodeTable
 from dask_oarnight.results.autosave.planner import Planner
 from dask_oarnight.results.autosave.task_saver import NotStored, TaskSaver
 from dask_oarnight.results.autosave.written_bytes import WrittenBytes
-from dask_oarnight.results.past import Past
 from dask_oarnight.results.validity import Validity
 from dask_oarnight.runs.autosave_summary import AutosaveSummary
+from dask_oarnight.runs.past import Past
 
 
 class Killed(BaseException):
@@ -39,7 +39,7 @@ class Night:
         self.summary = AutosaveSummary()
         self.ledger = Ledger(self.directory, budget, run.number, self.summary)
         validity = Validity(run.places, Past(run.folder.history, run.number))
-        self.table = NodeTable(run.places.code_root, lambda keys: {})
+        self.table = NodeTable(lambda keys: {})
         self.planner = Planner(self.table, self.ledger.earlier, validity, self.directory)
         self.saver = TaskSaver(
             self, validity, self.directory, WrittenBytes(None), f"{tempfile.gettempdir()}/dask"

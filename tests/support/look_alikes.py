@@ -159,7 +159,7 @@ def keys_of_pairs(seed, number):
             for name in nest:
                 value = WRAPPINGS[name](value)
             call = (value, ()) if callable(value) else (len, (value,))
-            keys.append(Fingerprint("/frozen/", *call, {}).key.hex())
+            keys.append(Fingerprint(*call, {}).key.hex())
         pairs.append([[difference, *nest], *keys])
     return pairs
 

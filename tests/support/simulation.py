@@ -21,12 +21,12 @@ from dask_oarnight import cli
 from dask_oarnight.backends import base
 from dask_oarnight.booking import backlog
 from dask_oarnight.booking.submission import LocalSubmission
+from dask_oarnight.freezing.program import Program
 from dask_oarnight.night.supervisor import admission
 from dask_oarnight.options import config
 from dask_oarnight.planning.calendar import named_zone
 from dask_oarnight.planning.durations import parse_duration
 from dask_oarnight.runs import events
-from dask_oarnight.runs.program import Program
 from dask_oarnight.runs.states import Status
 
 ANSWERS = Path(__file__).parents[1] / "fixtures/answers"

@@ -1,4 +1,4 @@
-"""Today's code with the first release's, on real OAR and sshd. It needs the project's git history."""
+"""Today's code with that of earlier releases, on real OAR and sshd. It needs the project's git history."""
 
 import shutil
 import subprocess
@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support.site import ROOT, until
 
-FIRST_RELEASE = "bf930f0"
+FIRST_RELEASE, SECOND_RELEASE = "bf930f0", "09d6c3e"
 SCRIPT = """
     from distributed import Client
     from dask_oarnight import checkpointed, current_run
@@ -78,6 +78,39 @@ def test_a_night_booked_by_the_first_release_starts_and_reuses_its_results(oar, 
     assert oar.log(run, attempt=2) == "285\n"
     assert sorted(oar.lines("computed")) == list("0123456789")
     assert attempts[1]["tasks"]["reused"] == 5
+
+
+@pytest.mark.parametrize("decorator", ["checkpointed", ""])
+@pytest.mark.parametrize(
+    "here", ["pathlib.Path(__file__).parent", "os.path.dirname(__file__)", "os.getcwd()"]
+)
+def test_results_that_rest_on_a_path_from_the_script_are_reused(oar, testbed, decorator, here):
+    source = f"""
+        import os, pathlib, time
+        from distributed import Client
+        from dask_oarnight import checkpointed, current_run
+
+        HERE = {here}
+
+        def size(name):
+            time.sleep(0.3)
+            return len(open(os.path.join(HERE, name)).read()), time.time()
+
+        run, client = current_run(), Client()
+        print(client.gather(client.map({decorator}(size), ["data.csv", "config.yaml"])))
+        if run.attempt == 1:
+            run.interrupt("all is done")
+    """
+    installation = Installation(testbed, SECOND_RELEASE)
+    installation.give_to(oar)
+    oar.write("data.csv", "1")
+    oar.write("config.yaml", "22")
+    run = oar.submit(source, "--max-attempts", "1", *([] if decorator else ["--autosave"]))
+    oar.finish(run, "INTERRUPTED")
+    installation.install("today")
+    oar.oarnight("resume", run)
+    oar.finish(run)
+    assert oar.log(run, attempt=2).splitlines()[0] == oar.log(run).splitlines()[0]
 
 
 @pytest.mark.parametrize(("here", "there"), [(FIRST_RELEASE, "today"), ("today", FIRST_RELEASE)])

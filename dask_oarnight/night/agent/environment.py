@@ -29,6 +29,11 @@ def dask_settings(folder: RunFolder) -> dict[str, object]:
 def prepare(folder: RunFolder, settings: Mapping[str, object], cores: int) -> None:
     """Set what a nanny would before it spawns a worker. If that comes too late, this process starts again."""
     chosen = {key.removeprefix(_PREFIX): value for key, value in settings.items() if key.startswith(_PREFIX)}
+    # A nanny gives these precedence, unless the variable is already set, as it would be by the time it looks.
+    for key, value in settings.items():
+        name = key.removeprefix("distributed.nanny.environ.")
+        if name != key and (name in chosen or name in AGENT_DEFAULTS or name in _STILL_UNREAD):
+            chosen[name] = value
     for_gpus = gpu_threads.variables(folder.request, cores, folder.record.task_size, chosen)
     before = dict(os.environ)
     for name, value in {**AGENT_DEFAULTS, **_ONE_THREAD, **for_gpus, **chosen}.items():

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dask_oarnight import dask_internals
+from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.night.agent import environment, fork_server, gpu_check, health
 from dask_oarnight.night.agent.task_watch import TaskWatch
 from dask_oarnight.night.common import messages, process
@@ -23,7 +24,6 @@ from dask_oarnight.night.common.plan import Plan, forks_workers, scratch_notes, 
 from dask_oarnight.night.common.staging import Staging
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from dask_oarnight.night.agent.node_workers import NodeWorkers
@@ -179,9 +179,9 @@ class _Agent:
         from dask_oarnight.night.agent.node_workers import NodeWorkers
 
         folder, plan = self._folder, self._plan
-        self._snapshot = process.enter(folder, plan)
+        snapshot = process.enter(folder, self._attempt, plan)
         self._workers = NodeWorkers(folder, plan, self._node, link, self._gpus, self._has_fast_network)
-        self._watch = TaskWatch(folder, self._snapshot, link, self._gpus)
+        self._watch = TaskWatch(folder, snapshot, link, self._gpus)
 
     async def _renew(self, link: Link, order: messages.Renew, earlier: "asyncio.Task[None]") -> None:
         """Start afresh for the code that came during a hold. Scratch keeps what the first script left in it."""
@@ -191,7 +191,7 @@ class _Agent:
         with self._reporting_trouble(link):
             await self._stop_workers()
             shutil.rmtree(process.worker_directory(), ignore_errors=True)
-            process.leave(self._snapshot)
+            process.leave()
             # The workers read the plan too, so none may start while NFS still shows this node the old one.
             while self._plan.restarts < order.restarts:
                 await asyncio.sleep(0.05)

@@ -16,6 +16,7 @@ from distributed.system import MEMORY_LIMIT
 from distributed.utils import get_ip
 
 from dask_oarnight import dask_internals
+from dask_oarnight.freezing.commands import STARTUP
 from dask_oarnight.night.agent.preloads import Preloads
 from dask_oarnight.night.agent.sizing import WorkerSize, divide
 from dask_oarnight.night.common import joined, messages, process
@@ -31,7 +32,7 @@ from dask_oarnight.runs.worker_names import worker_name
 
 logger = logging.getLogger("dask_oarnight.agent")
 
-_WORKER_SETUP = "dask_oarnight.night.worker.main"
+_WORKER_SETUP = "dask_oarnight.night.worker.preload"
 # The command line has no way to say "no limit".
 _A_YEAR = 365 * 86400
 
@@ -183,7 +184,8 @@ class NodeWorkers:
         words += [*preload_flags, *extra]
         if name in self._failed_once:
             words += ["--death-timeout", str(_A_YEAR)]
-        environment = os.environ | gpu_variables(size.gpus) | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        search_path = os.pathsep.join([STARTUP, *sys.path])
+        environment = os.environ | gpu_variables(size.gpus) | {"PYTHONPATH": search_path}
         # These variables would win over the settings that are passed on, which already hold their values.
         environment = {
             variable: value

@@ -10,12 +10,12 @@ from contextlib import suppress
 
 import psutil
 
+from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.night.common import activity, messages, process, stacks, task_table
 from dask_oarnight.night.common.gpus import Gpu
 from dask_oarnight.night.common.link import Link
 from dask_oarnight.night.common.task_table import Entry, WorkerTasks
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.snapshot import Snapshot
 
 _BUSY_GPU_PERCENT = 3
 _GPU_TIMEOUT = 20

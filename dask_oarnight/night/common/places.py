@@ -2,13 +2,13 @@
 
 from functools import partial
 
+from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.night.common import staging
 from dask_oarnight.night.common.plan import Plan
-from dask_oarnight.results.past import Past
 from dask_oarnight.results.places import Places
 from dask_oarnight.results.validity import Validity
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.snapshot import Snapshot
+from dask_oarnight.runs.past import Past
 
 
 def places_for(folder: RunFolder, plan: Plan, scratch: str) -> Places:

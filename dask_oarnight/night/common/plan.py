@@ -37,8 +37,8 @@ class Plan:
     directory: str
     # Where nodes try the interface that we chose, if there is one to try.
     interface_probe: tuple[str, int] | None = None
-    # Whether a config file differs from its booked copy.
-    has_changed_files: bool = False
+    # Where ``__file__`` led when an earlier release began these results.
+    former_tree: str = ""
     # How often the script has been started again after a hold. Each time, the plan is written anew.
     restarts: int = 0
 

@@ -8,15 +8,16 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.machinery import FileFinder
 from pathlib import Path
 from typing import Any
 
+from dask_oarnight.freezing import hooks
+from dask_oarnight.freezing.snapshot import Snapshot
+from dask_oarnight.freezing.view import View, booked_code
 from dask_oarnight.night.common.plan import Plan
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RUN_VARIABLE, RunFolder
 from dask_oarnight.runs.openssl import isolate_socket_errors
-from dask_oarnight.runs.snapshot import Snapshot
 
 RUN, ATTEMPT, SCRATCH = RUN_VARIABLE, "OARNIGHT_ATTEMPT", "OARNIGHT_SCRATCH"
 
@@ -42,53 +43,30 @@ def lasting_imports() -> Iterator[None]:
         gc.enable()
 
 
-class _FrozenPathHook:
-    """Whatever puts a live code folder on ``sys.path``, imports from it get the frozen twin."""
-
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-
-    def __call__(self, entry: str) -> Any:
-        live = os.path.realpath(entry or ".")
-        frozen = self._snapshot.frozen(live)
-        if frozen != live and os.path.isdir(frozen):
-            for hook in sys.path_hooks:
-                if getattr(hook, "__module__", None) == FileFinder.__module__:
-                    return hook(frozen)
-        raise ImportError
-
-
-def enter(folder: RunFolder, plan: Plan) -> Snapshot:
-    """Go to the working directory, and import the user's code from its frozen copy."""
+def enter(folder: RunFolder, attempt: int, plan: Plan, with_code: bool = True) -> Snapshot:
+    """Go to the working directory, and see the user's files as they were booked."""
     isolate_socket_errors()
     snapshot = Snapshot(folder.code(plan.code_version))
     os.chdir(plan.directory)
-    roots = [snapshot.frozen(root) for root in snapshot.import_roots]
-    sys.path[:] = [
-        *roots,
-        *(entry for entry in sys.path if entry not in (*roots, os.path.realpath(folder.path))),
-    ]
-    if not any(isinstance(hook, _FrozenPathHook) for hook in sys.path_hooks):
-        sys.path_hooks.insert(0, _FrozenPathHook(snapshot))
-        sys.path_importer_cache.clear()
-    # For the Python processes that the user's code starts, which get no hook.
-    live = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    inherited = [snapshot.frozen(os.path.realpath(entry)) for entry in live if entry]
-    if search_path := list(dict.fromkeys([*inherited, *roots[1:]])):
-        os.environ["PYTHONPATH"] = os.pathsep.join(search_path)
+    os.environ["PWD"] = plan.directory
+    for name, value in files.read_json(folder.odd_variables).items():
+        os.environ.setdefault(name, value)
+    first, *others = snapshot.import_roots
+    # What PYTHONPATH or an editable install has put there keeps its place, as under plain Python.
+    usual = [entry for entry in sys.path if entry != os.path.realpath(folder.path)]
+    known = set(map(os.path.realpath, usual))
+    start = [first, *(root for root in others if root not in known)]
+    sys.path[:] = usual if usual[: len(start)] == start else [*start, *usual]
+    hooks.use(View(str(folder), plan.code_version, attempt, plan.former_tree, with_code))
     return snapshot
 
 
-def leave(snapshot: Snapshot) -> None:
+def leave() -> None:
     """Undo ``enter``, so that nothing of that version reaches the workers of the next."""
-    sys.path[:] = [entry for entry in sys.path if not entry.startswith(snapshot.tree)]
-    sys.path_hooks[:] = [hook for hook in sys.path_hooks if not isinstance(hook, _FrozenPathHook)]
-    if entries := os.environ.get("PYTHONPATH"):
-        live = (entry.removeprefix(snapshot.tree) for entry in entries.split(os.pathsep))
-        os.environ["PYTHONPATH"] = os.pathsep.join(live)
     for name, module in sys.modules.copy().items():
-        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(snapshot.tree):
+        if booked_code(str(getattr(module, "__dict__", {}).get("__file__"))):
             del sys.modules[name]
+    hooks.use(None)
 
 
 def apply_dask_settings(folder: RunFolder) -> None:

@@ -15,9 +15,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TextIO
 
-from dask_oarnight.results.code import is_library_file
+from dask_oarnight.freezing.code import is_library_file
+from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.runs import files
-from dask_oarnight.runs.snapshot import Snapshot
 
 # A process that is not ready for it ignores it. Not SIGURG, which a cancellation on PBS sends to all.
 _SIGNAL = signal.SIGWINCH
@@ -38,6 +38,7 @@ def allow(path: Path) -> None:
         faulthandler.register(_SIGNAL, descriptor, all_threads=True)
         # Unknown to threading, since a script may join every thread that it finds there.
         _thread.start_new_thread(_answer, (requests, descriptor))
+        os.register_at_fork(after_in_child=lambda: faulthandler.unregister(_SIGNAL))
         heading = f"{os.getpid()} {threading.get_ident()} {pipe} {os.fstat(pipe).st_ino}\n"
         os.write(descriptor, heading.encode())
 
@@ -104,8 +105,8 @@ def _describe(dump: str, snapshot: Snapshot) -> str:
     for path, line, function in shown:
         if path == _SENT:
             path = _file_with(function, int(line), snapshot) or "code that the script sent"
-        source = linecache.getline(path, int(line)).strip()[:100]
-        live = path.removeprefix(snapshot.tree).removeprefix(os.path.join(snapshot.program.directory, ""))
+        source = linecache.getline(snapshot.frozen(os.path.normpath(path)), int(line)).strip()[:100]
+        live = path.removeprefix(os.path.join(snapshot.program.directory, ""))
         name = os.path.basename(path) if is_library_file(path) else live
         places.append(f"{name}, line {line}, in {function}" + (f" ({source})" if source else ""))
     return ", called from ".join(places)
@@ -113,14 +114,14 @@ def _describe(dump: str, snapshot: Snapshot) -> str:
 
 def _file_with(function: str, line: int, snapshot: Snapshot) -> str | None:
     """The script, if it has such a function there; or else the one module that does."""
-    script = snapshot.frozen(snapshot.program.script)
-    if _defines(script, function, line):
+    script = snapshot.program.script
+    if _defines(snapshot.frozen(script), function, line):
         return script
-    modules = [snapshot.tree + path for path in snapshot.copies if path.endswith(".py")]
+    modules = [path for path in snapshot.copies if path.endswith(".py")]
     found = [
         path
         for path in modules[:_MOST_SEARCHED]
-        if function.isidentifier() and _defines(path, function, line)
+        if function.isidentifier() and _defines(snapshot.tree + path, function, line)
     ]
     return found[0] if len(found) == 1 else None
 

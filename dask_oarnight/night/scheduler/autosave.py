@@ -76,7 +76,7 @@ class Autosaver(SchedulerPlugin):
         self._ledger = Ledger(
             directory, folder.request.autosave_budget, attempt, folder.autosave_summary(attempt)
         )
-        self._table = NodeTable(validity.places.code_root, self._digest_scattered)
+        self._table = NodeTable(self._digest_scattered)
         self._planner = Planner(self._table, self._ledger.earlier, validity, directory)
         self._plans: dict[str, GraphPlan] = {}
         # Nodes that could not be loaded, by the key that computes them again: before it is planned, and after.

@@ -35,7 +35,7 @@ _HANDLED_OPTIONS = ("host", "port", "interface", "dashboard", "dashboard_address
 
 def serve_scheduler(folder: RunFolder, attempt: int) -> None:
     plan = Plan.read(folder, attempt)
-    process.enter(folder, plan)
+    process.enter(folder, attempt, plan)
     process.apply_dask_settings(folder)
     process.hush_closed_connections()
     gpu_work.ignore_broken_nvml()

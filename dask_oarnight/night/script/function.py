@@ -5,10 +5,14 @@ import inspect
 import linecache
 import pickle
 import sys
+from functools import reduce
+from importlib import import_module
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
-from dask_oarnight.functions import outcome
+from dask_oarnight.freezing import view
+from dask_oarnight.freezing.functions import outcome
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.paths import CallPaths
@@ -16,14 +20,11 @@ from dask_oarnight.runs.paths import CallPaths
 
 def call_function(folder: RunFolder, attempt: int, version: int, call: CallPaths) -> None:
     """In a new ``__main__``, which the pickles fill."""
-    for path, lines in files.read_json(call.texts).items():
-        # With no date, linecache never looks for the file, which may have changed or never have existed.
-        linecache.cache[path] = (sum(map(len, lines)), None, lines, path)
+    # A child that is not forked then imports that module, in place of the script that there is not.
+    sys.modules["__main__"].__spec__ = ModuleSpec(f"{__package__}.definitions", None)
     try:
-        function, definitions = _load(call.function)
-        vars(sys.modules["__main__"]).update(definitions)
+        function = _define(call, with_state=True)
         args, kwargs = _load(folder.arguments_file)
-        _finish_decorators()
         value = function(*args, **kwargs)
         if inspect.iscoroutine(value):
             value = asyncio.run(value)
@@ -33,12 +34,36 @@ def call_function(folder: RunFolder, attempt: int, version: int, call: CallPaths
         raise
 
 
+def define_in_child() -> None:
+    """As after any script, such a child has its modules as their files make them."""
+    assert view.current
+    _define(CallPaths.of_version(Path(view.current.tree).parent), with_state=False)
+
+
+def _define(call: CallPaths, with_state: bool) -> Any:
+    """Fill ``__main__``. Returns the function."""
+    for path, lines in files.read_json(call.texts).items():
+        # With no date, linecache never looks for the file, which may have changed or never have existed.
+        linecache.cache[path] = (sum(map(len, lines)), None, lines, path)
+    function, definitions, *states = _load(call.function)
+    namespace = vars(sys.modules["__main__"])
+    namespace.update(definitions)
+    if states and with_state:
+        _set_variables(*states)
+    # ``@checkpointed`` ran by day, and part of what it does is not in a pickle.
+    if checkpoint := sys.modules.get("dask_oarnight.night.checkpoint"):
+        checkpoint.adopt(namespace.values())
+    return function
+
+
+def _set_variables(values: dict[tuple[str, str], object]) -> None:
+    """All modules are imported first: one may read another's variable as it is imported."""
+    modules = {module: import_module(module) for module, _ in values}
+    for (module, path), value in values.items():
+        *owners, name = path.split(".")
+        setattr(reduce(getattr, owners, modules[module]), name, value)
+
+
 def _load(path: Path) -> Any:
     with path.open("rb") as file:
         return pickle.load(file)
-
-
-def _finish_decorators() -> None:
-    """``@checkpointed`` ran by day, and part of what it does is not in a pickle."""
-    if checkpoint := sys.modules.get("dask_oarnight.night.checkpoint"):
-        checkpoint.adopt(vars(sys.modules["__main__"]).values())

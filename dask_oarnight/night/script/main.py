@@ -1,6 +1,5 @@
 """Runs the frozen script as ``__main__``, or calls the frozen function."""
 
-import builtins
 import os
 import runpy
 import signal
@@ -9,16 +8,17 @@ import threading
 import time
 import traceback
 import types
-from importlib.machinery import SourceFileLoader
 
-from dask_oarnight.night import user_files
+from dask_oarnight.freezing import import_hooks
+from dask_oarnight.freezing.program import Program
 from dask_oarnight.night.common import process, stacks
 from dask_oarnight.night.common.plan import Plan
-from dask_oarnight.night.script import function
+from dask_oarnight.night.script import function, standard_input
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.script_error import ScriptError
 
 _EXIT_GRACE = 3
+_OUR_FRAMES = (__name__, function.__name__, import_hooks.__name__, "runpy")
 
 
 def run_script(folder: RunFolder, attempt: int) -> None:
@@ -27,27 +27,26 @@ def run_script(folder: RunFolder, attempt: int) -> None:
     # With these two, a bare Client() finds the scheduler, waits for it, and gets the certificate.
     os.environ["DASK_SCHEDULER_ADDRESS"] = plan.scheduler
     os.environ["DASK_DISTRIBUTED__CLIENT__SECURITY_LOADER"] = "dask_oarnight.night.script.attach.security_for"
-    snapshot = process.enter(folder, plan)
-    user_files.set_up(snapshot, is_script=True)
+    program = process.enter(folder, attempt, plan).program
     stacks.allow(folder.script_stack(attempt))
-    program = snapshot.program
     sys.argv = list(program.argv)
-    signal.signal(signal.SIGTERM, _leave)
+    standard_input.refuse_reading()
+    _unwind_at_sigterm()
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
     try:
         if program.function:
-            sys.modules["__main__"] = types.ModuleType("__main__")
             function.call_function(folder, attempt, plan.code_version, program.call)
         elif program.module:
             runpy.run_module(program.module, run_name="__main__", alter_sys=True)
         else:
-            _run_file(snapshot.frozen(program.script))
+            import_hooks.run_as_main(_file_as_typed(program), vars(main))
     except SystemExit as request:
         if request.code not in (None, 0):
             _leave_threads_behind(request.code if isinstance(request.code, int) else 1)
         raise
     except BaseException as error:
         frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, function.__name__, "runpy"):
+        while frames and frames.tb_frame.f_globals.get("__name__") in _OUR_FRAMES:
             frames = frames.tb_next
         lines = "".join(traceback.format_exception(type(error), error, frames))
         summary = " ".join(f"{type(error).__name__}: {error}".removesuffix(": ").split())[:300]
@@ -77,14 +76,30 @@ def _leave_threads_behind(status: int) -> None:
     threading.Thread(target=watch, name="oarnight-exit", daemon=True).start()
 
 
-def _run_file(path: str) -> None:
-    """As ``python path`` would. runpy would replace ``sys.argv[0]``, and drop the module before exit."""
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
-    loader = SourceFileLoader("__main__", path)
-    vars(main).update(__file__=path, __loader__=loader, __builtins__=builtins, __cached__=None)
-    exec(loader.source_to_code(loader.get_data(path), path), vars(main))
+def _file_as_typed(program: Program) -> str:
+    """Python does not follow a link to a script in ``__file__``."""
+    typed = os.path.join(program.directory, program.argv[0])
+    return typed if os.path.realpath(typed) == program.script else program.script
 
 
-def _leave(number: int, _: object) -> None:
-    """Unwind, so that the script's files are closed."""
-    sys.exit(128 + number)
+def _unwind_at_sigterm() -> None:
+    """So that the script's files are closed. A fork must die of it as usual, even in a long compiled call."""
+    masks = threading.local()
+
+    def leave(number: int, _: object) -> None:
+        sys.exit(128 + number)
+
+    def block() -> None:
+        masks.before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, masks.before)
+
+    def forget() -> None:
+        if signal.getsignal(signal.SIGTERM) is leave:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        unblock()
+
+    signal.signal(signal.SIGTERM, leave)
+    # Blocked meanwhile, since Python drops a signal that reaches the fork before it is ready.
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=forget)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from dask_oarnight import text
+from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.night.common import activity, messages, stacks
 from dask_oarnight.night.common.link import Link
 from dask_oarnight.night.common.messages import RunningTask
@@ -13,7 +14,6 @@ from dask_oarnight.night.supervisor.account import Account
 from dask_oarnight.night.supervisor.children import Child, settled
 from dask_oarnight.runs import events
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.snapshot import Snapshot
 from dask_oarnight.runs.worker_names import node_of
 
 _MOST_ALERTS, _MOST_PLACES, _MOST_TASKS = 3, 4, 5

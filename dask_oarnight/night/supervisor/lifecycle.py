@@ -12,6 +12,8 @@ from dataclasses import replace
 from dask_oarnight import text
 from dask_oarnight.backends.base import WARNING_SIGNAL, Allocation, Backend
 from dask_oarnight.errors import DamagedRun, OARNightError
+from dask_oarnight.freezing import changes
+from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.night.common import messages, plan
 from dask_oarnight.night.supervisor import admission, validity
 from dask_oarnight.night.supervisor.account import Account, Verdict, logger
@@ -28,7 +30,6 @@ from dask_oarnight.night.supervisor.wind_up import Successor, WindUp
 from dask_oarnight.processes import how_it_ended, shell_status
 from dask_oarnight.runs import events, files, launcher, progress_check
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.snapshot import Snapshot
 from dask_oarnight.runs.states import Status
 
 _LONGEST_CANCEL = 30
@@ -124,7 +125,7 @@ class Supervisor:
         self._plan = decided = plan.Plan(
             code_version=code.version,
             results=str(code.results["folder"]),
-            has_changed_files=code.has_changed_files,
+            former_tree=code.former_tree,
             deadline=self._limits.end - self._limits.margin,
             supervisor=await self._server.listen(host),
             scheduler=plan.scheduler_address(self._request, host, folder.record.automatic_interface),
@@ -180,7 +181,7 @@ class Supervisor:
                 self._plan,
                 code_version=code.version,
                 results=str(code.results["folder"]),
-                has_changed_files=code.has_changed_files,
+                former_tree=code.former_tree,
                 scheduler=address,
                 restarts=self._plan.restarts + 1,
             ),
@@ -214,7 +215,6 @@ class Supervisor:
 
     def _launch(self) -> None:
         logger.info("Running version %s of the code.", self._code.version)
-        self._code.snapshot.link_data()
         log = self._folder.log(self._number, "scheduler")
         self._scheduler = scheduler = self._children.start(self._python("scheduler"), log)
         scheduler.exit.add_done_callback(lambda _: self._on_scheduler_exit(scheduler))
@@ -247,6 +247,9 @@ class Supervisor:
             self._decide(failure)
             return
         await self._script.end(patience=0)
+        with suppress(OSError):  # After the fix, the edits of the hold would hide these.
+            for words in changes.at_night(self._folder, self._code.version, self._number):
+                self.note(words)
         if await self._hold.wait_for_fix(failure, self._plan, self._is_ending):
             if not self._is_ending():
                 await self._restart()

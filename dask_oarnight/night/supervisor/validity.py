@@ -3,7 +3,9 @@
 import os
 from dataclasses import dataclass
 
-from dask_oarnight import text
+from dask_oarnight.errors import DamagedRun
+from dask_oarnight.freezing import changes
+from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.night.common import staging
 from dask_oarnight.night.supervisor import admission
 from dask_oarnight.options.request import Request
@@ -11,7 +13,6 @@ from dask_oarnight.results.conditions import Conditions
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import History
 from dask_oarnight.runs.journal import Journal
-from dask_oarnight.runs.snapshot import Snapshot, signature
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class CodeChoice:
     version: int
     snapshot: Snapshot
     results: dict[str, int | str]
-    has_changed_files: bool
+    former_tree: str
     notes: list[str]
 
 
@@ -31,14 +32,15 @@ def choose_code(folder: RunFolder, number: int, journal: Journal) -> CodeChoice:
     version = history.code_version(number)
     snapshot = Snapshot(folder.code(version))
     results, why_not_reused = results_for(history, number, snapshot, folder.request)
-    notes = []
-    if changed := snapshot.changed_packages():
-        listed = (f"{name} {snapshot.packages[name]} -> {now}" for name, now in changed.items())
-        notes.append(f"Packages changed since the booking: {text.some_of(listed, 8)}.")
+    notes, former_tree = changes.packages(snapshot), ""
     if why_not_reused and (any(folder.results.glob("*/*.index")) or folder.all_autosaved()):
         notes.append(why_not_reused)
-    has_changed_files = any(signature(path) != known for path, known in snapshot.non_code().items())
-    return CodeChoice(version, snapshot, results, has_changed_files, notes)
+    try:
+        former_tree = changes.former_tree(folder, history, str(results["folder"]))
+        notes += changes.prepare(folder, history, version, number)
+    except (OSError, DamagedRun) as error:
+        notes.append(f"The files that have changed since the booking could not be listed: {error}")
+    return CodeChoice(version, snapshot, results, former_tree, notes)
 
 
 def results_for(

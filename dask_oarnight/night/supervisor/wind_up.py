@@ -9,6 +9,7 @@ from dask_oarnight import text
 from dask_oarnight.backends.base import Allocation, Backend
 from dask_oarnight.booking import backlog, sharing
 from dask_oarnight.errors import DamagedRun, OARNightError
+from dask_oarnight.freezing import changes
 from dask_oarnight.night.common.messages import RunningTask
 from dask_oarnight.night.supervisor.account import Account, Verdict, logger
 from dask_oarnight.night.supervisor.agent_launcher import AgentLauncher
@@ -148,5 +149,8 @@ class WindUp:
             self.account.note(f"Never came to work: {text.some_of(node_table.overdue)}.")
         for note in progress_check.closing_notes(folder, self.number):
             self.account.note(note)
+        if started := folder.history().attempt(self.number).started:
+            for note in changes.at_night(folder, started.code or 1, self.number):
+                self.account.note(note)
         for node in node_table.to_blame(self.allocation.here) if self.backend.real_nodes else ():
             BadNodes(folder.state_directory).add(node.name, f"{node.reason} (run {folder.id})")

@@ -65,7 +65,6 @@ class _Host:
         self._loop = asyncio.get_running_loop()
         self.may_be_partial = own.may_be_partial
         validity = validity_for(own.folder, own.attempt, own.plan, os.environ[process.SCRATCH])
-        self._code_root = validity.places.code_root
         self.saver = TaskSaver(
             self, validity, own.folder.autosaved(own.plan.results), counters, worker.local_directory
         )
@@ -117,7 +116,7 @@ class _Host:
     async def digest(self, keys: list[Key]) -> list[str | None]:
         def digest_one(_: int, value: Any) -> str | None:
             with suppress(Exception):  # What rests on it is not saved, and the run says so.
-                return content_digest(self._code_root, value)
+                return content_digest(value)
             return None
 
         return await self._for_each(keys, digest_one)

@@ -4,6 +4,7 @@ Never the user's modules: CUDA, threads and random generators do not survive a f
 """
 
 from dask_oarnight import dask_internals
+from dask_oarnight.freezing import file_hooks
 from dask_oarnight.night.common.process import lasting_imports
 
 with lasting_imports():
@@ -12,4 +13,5 @@ with lasting_imports():
     import dask_oarnight.night.worker.main  # noqa: F401
 
     get_versions()
+    file_hooks.install()
     dask_internals.read_system_certificates()

@@ -1,4 +1,4 @@
-"""Preloaded in each worker: its log, its frozen imports and files, its table of tasks, and its part in the clean stop."""
+"""Sets up each worker: its log, its table of tasks, and its part in the clean stop."""
 
 import asyncio
 import os
@@ -11,7 +11,7 @@ from distributed import Worker
 from distributed.core import Status
 
 from dask_oarnight import dask_internals
-from dask_oarnight.night import checkpoint, user_files
+from dask_oarnight.night import checkpoint
 from dask_oarnight.night.common import messages, process, stacks
 from dask_oarnight.night.common.task_table import TaskTable
 from dask_oarnight.night.context import session
@@ -33,7 +33,6 @@ def dask_setup(worker: Worker) -> None:
         os.dup2(log, 2)
         os.close(log)
     process.unbuffer_output()
-    user_files.set_up(process.enter(own.folder, own.plan))
     with suppress(OSError):  # Its tasks then go unnamed, and are not timed.
         table = TaskTable(process.worker_directory(), str(worker.name))
         stacks.allow(table.stack_file)

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 from dask.typing import Key
 
 from dask_oarnight.dask_internals import graphs
+from dask_oarnight.freezing.code import ATOMS
 from dask_oarnight.results import stamps
 from dask_oarnight.results.autosave import trust
 from dask_oarnight.results.autosave.records import digest_of
-from dask_oarnight.results.code import ATOMS
 from dask_oarnight.results.keys import Fingerprint, Mentions
 from dask_oarnight.results.observation import likely_files
+from dask_oarnight.results.parts import text_in_key
 
 _MARSHAL = 2
 _SHORT = 16
@@ -74,9 +75,9 @@ def _file_names(fingerprint: Fingerprint) -> list[str]:
     return likely_files([*fingerprint.mentions.strings, *absolute])
 
 
-def content_digest(code_root: str, value: Any) -> str:
+def content_digest(value: Any) -> str:
     """For scattered data, with the files that it names: it may be a lazy dataset. Raises if it cannot be hashed."""
-    fingerprint = Fingerprint(code_root, tuple, (value,), {})
+    fingerprint = Fingerprint(tuple, (value,), {})
     states = (stamps.stamp(str(name)) for name in (*fingerprint.mentions.paths, *_file_names(fingerprint)))
     return digest_of(fingerprint.key, [state.digest or state[:2] for state in states if state.is_file])
 
@@ -84,8 +85,8 @@ def content_digest(code_root: str, value: Any) -> str:
 class Describer:
     """For the tasks of one graph. It adds the script's classes to ``classes``, with None for an ambiguous name."""
 
-    def __init__(self, code_root: str, shuffle_ids: Collection[str], classes: dict[str, type | None]) -> None:
-        self._root, self._shuffle_ids, self._classes = code_root, shuffle_ids, classes
+    def __init__(self, shuffle_ids: Collection[str], classes: dict[str, type | None]) -> None:
+        self._shuffle_ids, self._classes = shuffle_ids, classes
         self._literals: dict[int, _Literal] = {}
 
     def describe(self, spec: graphs.Spec) -> Description:
@@ -139,7 +140,7 @@ class Describer:
         kind = type(value)
         if kind is str:
             self._strings.append(value)
-            return ["shuffle"] if value in self._shuffle_ids else value
+            return ["shuffle"] if value in self._shuffle_ids else text_in_key(value)
         if kind in ATOMS:
             return value
         # Array graphs are full of these two, and a fingerprint of each would be slow.
@@ -156,10 +157,7 @@ class Describer:
         return literal.token
 
     def _examine(self, value: Any) -> _Literal:
-        if callable(value):
-            fingerprint = Fingerprint(self._root, value, (), {})
-        else:
-            fingerprint = Fingerprint(self._root, tuple, (value,), {})
+        fingerprint = Fingerprint(value, (), {}) if callable(value) else Fingerprint(tuple, (value,), {})
         parts = fingerprint.parts
         for name, cls in parts.classes.items():
             name = name.rstrip("'")

@@ -87,7 +87,7 @@ class Effects:
 
     def _check_files(self, receipt: Receipt) -> None:
         watch = self.watch
-        covered = {self._places.local(file.path) for file in receipt.files}
+        covered = {file.path for file in receipt.files}
         for path in self._own(watch.written):
             found = stamps.dates(path)
             was_read = path in watch.read and watch.read[path].is_file
@@ -119,12 +119,10 @@ class Effects:
         watch, entries = self.watch, []
         for path in filter(self._observation.is_lasting, self._own(watch.appended)):
             if (found := stamps.dates(path)).is_file:
-                entries.append(
-                    FileEntry(self._places.portable(path), Use.APPENDED, log_stamp(path, found.size))
-                )
+                entries.append(FileEntry(path, Use.APPENDED, log_stamp(path, found.size)))
         for path in filter(os.path.isdir, self._own(watch.made_folders)):
             if self._observation.is_lasting(path):
-                entries.append(FileEntry(self._places.portable(path), Use.WRITTEN, stamps.dates(path)))
+                entries.append(FileEntry(path, Use.WRITTEN, stamps.dates(path)))
             elif not watch.receipts:
                 raise CannotCheck("it leaves a temporary folder")
         return entries

@@ -26,16 +26,16 @@ class Links:
                 self._directory.mkdir(mode=0o700, exist_ok=True)
                 with suppress(FileNotFoundError):
                     os.unlink(self._link(file))
-                os.link(self._places.local(file.path), self._link(file), follow_symlinks=False)
+                os.link(file.path, self._link(file), follow_symlinks=False)
 
     def can_restore(self, file: FileEntry) -> bool:
         """Whether the file or folder is gone, and can be put back as it was."""
-        if file.stamp == stamps.ABSENT or os.path.lexists(self._places.local(file.path)):
+        if file.stamp == stamps.ABSENT or os.path.lexists(file.path):
             return False
         return not file.stamp.is_file or stamps.matches(self._link(file), file.stamp)
 
     def restore(self, file: FileEntry) -> None:
-        path = self._places.local(file.path)
+        path = file.path
         os.makedirs(os.path.dirname(path) if file.stamp.is_file else path, exist_ok=True)
         if not os.path.lexists(path):
             os.link(self._link(file), path, follow_symlinks=False)

@@ -95,8 +95,8 @@ def dependencies_first(
 class NodeTable:
     """Turns graphs into nodes."""
 
-    def __init__(self, code_root: str, digest_scattered: DigestScattered) -> None:
-        self._root, self._digest_scattered = code_root, digest_scattered
+    def __init__(self, digest_scattered: DigestScattered) -> None:
+        self._digest_scattered = digest_scattered
         self.by_key: WeakValueDictionary[Key, Node] = WeakValueDictionary()
         self.classes: dict[str, type | None] = {}
         # Identical tasks may be separate random draws, so each gets a number.
@@ -106,7 +106,7 @@ class NodeTable:
         self, graph: Mapping[Key, graphs.Spec], wanted: Collection[Key], order: Mapping[Key, int]
     ) -> dict[Key, Node]:
         """The nodes that ``wanted`` needs. ``order`` is that in which the script listed its keys, if known."""
-        describer = Describer(self._root, graphs.shuffle_ids(graph), self.classes)
+        describer = Describer(graphs.shuffle_ids(graph), self.classes)
         nodes: dict[Key, Node] = {}
         descriptions: dict[Key, Description] = {}
         unknown: list[Key] = []

@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from dask_oarnight.results import code
+from dask_oarnight.freezing import code
 from dask_oarnight.results.autosave.records import Value
 from dask_oarnight.results.store import NUMBERS, ResultUnpickler, live_class
 from dask_oarnight.runs.files import private_opener

@@ -99,12 +99,12 @@ class LazyArray:
 
 def test_the_file_behind_a_lazy_array_counts(run):
     write("a.txt", "a")
-    scattered = content_digest("/code/", LazyArray("a.txt"))
+    scattered = content_digest(LazyArray("a.txt"))
     compute(run, da.from_array(LazyArray("a.txt"), name=False).sum())
     assert compute(run, da.from_array(LazyArray("a.txt"), name=False).sum()).ran.total() == 0
     write("a.txt", "b")
     assert compute(run, da.from_array(LazyArray("a.txt"), name=False).sum()).result == (ord("b"),)
-    assert content_digest("/code/", LazyArray("a.txt")) != scattered
+    assert content_digest(LazyArray("a.txt")) != scattered
 
 
 def write_all():

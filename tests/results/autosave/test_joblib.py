@@ -17,7 +17,7 @@ def keys_of_fits(monkeypatch, constants):
 
     def call(parallel, calls):
         calls = list(calls)
-        keys.extend(Fingerprint("/code/", *own).key for own in calls)
+        keys.extend(Fingerprint(*own).key for own in calls)
         return stock(parallel, calls)
 
     with monkeypatch.context() as patch, parallel_config(SequentialBackend()):

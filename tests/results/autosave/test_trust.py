@@ -22,10 +22,10 @@ from dask_oarnight.results.autosave.describing import Describer
 )
 def test_a_cython_function_is_judged_by_its_own_module_and_name(tmp_path, function, is_steady):
     task = graphs.task("key", function)
-    assert Describer(str(tmp_path), [], {}).describe(task).is_steady is is_steady
+    assert Describer([], {}).describe(task).is_steady is is_steady
 
 
 def test_reading_parquet_is_no_draw(tmp_path):
     pd.DataFrame({"x": [1.0, 2.0]}).to_parquet(tmp_path / "0.parquet")
     (task,) = dd.read_parquet(tmp_path).optimize().__dask_graph__().values()
-    assert Describer(str(tmp_path), [], {}).describe(task).is_steady
+    assert Describer([], {}).describe(task).is_steady

@@ -9,8 +9,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from dask_oarnight.functions.pickling import Pickler
-from dask_oarnight.results import code
+from dask_oarnight.freezing import code
+from dask_oarnight.freezing.functions.pickling import Pickler
 
 _MOST_PARTS, _DEEPEST = 2000, 20
 

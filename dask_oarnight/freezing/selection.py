@@ -8,10 +8,13 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
+from dask_oarnight.freezing.write_log import with_real_parent
+
 CODE = (".py", ".pyx", ".pxd", ".so", ".sh", ".R", ".jl")
 CONFIG = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".env", ".json")
 _PROJECT_MARKS = (".git", "pyproject.toml", "setup.py")
 _CONFIG_FOLDER = re.compile(r"conf|cfg|param|setting", re.IGNORECASE)
+_SETTINGS_FOLDER = re.compile(r"(conf|config|configuration|cfg|param|parameter|setting)s?", re.IGNORECASE)
 _OUTPUT_FOLDER = re.compile(
     r"(^|/)(data|datasets?|results?|out|outputs?|logs?|runs|wandb)(/|$)", re.IGNORECASE
 )
@@ -46,6 +49,28 @@ def project_root(directory: str) -> str | None:
         if any(os.path.exists(candidate / mark) for mark in _PROJECT_MARKS):
             return str(candidate)
     return None
+
+
+def is_json_data(path: str) -> bool:
+    """Whether neither its name nor its folder's calls it settings."""
+    return path.endswith(".json") and not _CONFIG_FOLDER.search(path)
+
+
+def settings_at_hand(directory: str, arguments: Iterable[str]) -> list[str]:
+    """The config files of the working directory and of its config folders, and those that arguments name."""
+    words = (part for word in arguments for part in (word, word.partition("=")[2]) if part.endswith(CONFIG))
+    named = (with_real_parent(os.path.join(directory, os.path.expanduser(word))) for word in words)
+    found = [path for path in named if _is_file_up_to(path, _LARGEST_CONFIG)]
+    pending = [directory]
+    while pending and len(found) < _LOOSE_COPY_BUDGET:
+        folder = pending.pop()
+        entries = [entry for entry in _list(folder, _MOST_ENTRIES) if entry.name[0] != "."]
+        found += _configs([entry for entry in entries if entry.name.endswith(CONFIG)])
+        inner = (entry for entry in entries if _is_directory(entry) and not entry.is_symlink())
+        pending += [
+            entry.path for entry in inner if folder != directory or _SETTINGS_FOLDER.fullmatch(entry.name)
+        ]
+    return found
 
 
 def select(script: str, import_roots: Iterable[str], leave_out: str, is_in_project: bool = True) -> Selection:
@@ -115,22 +140,27 @@ def _is_directory(entry: os.DirEntry[str]) -> bool:
 
 
 def _choose(entries: list[os.DirEntry[str]], relative: str) -> list[str]:
-    code = _files_up_to([entry for entry in entries if entry.name.endswith(CODE)], _LARGEST_CODE)
+    code = [e.path for e in entries if e.name.endswith(CODE) and _is_file_up_to(e.path, _LARGEST_CODE)]
     configs = [entry for entry in entries if entry.name.endswith(CONFIG)]
-    if not code and relative != ".":
+    # A download script does not make settings of the data beside it.
+    if relative != "." and not any(path.endswith(".py") for path in code):
         if _OUTPUT_FOLDER.search(relative) and not _CONFIG_FOLDER.search(relative.partition("/")[0]):
-            return []
+            return code
         if not _CONFIG_FOLDER.search(relative):
             configs = [entry for entry in configs if not entry.name.endswith(".json")]
-    return code + (_files_up_to(configs, _LARGEST_CONFIG) if len(configs) <= _MOST_CONFIGS else [])
+    return code + _configs(configs)
 
 
-def _files_up_to(entries: list[os.DirEntry[str]], size: int) -> list[str]:
-    return [
-        entry.path
-        for entry in entries
-        if os.access(entry.path, os.R_OK) and entry.is_file() and entry.stat().st_size <= size
-    ]
+def _configs(entries: list[os.DirEntry[str]]) -> list[str]:
+    if len(entries) > _MOST_CONFIGS:
+        # Results are mostly JSON, and must not cost the config file beside them its place.
+        entries = [entry for entry in entries if not is_json_data(entry.name)]
+    paths = [entry.path for entry in entries] if len(entries) <= _MOST_CONFIGS else []
+    return [path for path in paths if _is_file_up_to(path, _LARGEST_CONFIG)]
+
+
+def _is_file_up_to(path: str, size: int) -> bool:
+    return os.path.isfile(path) and os.access(path, os.R_OK) and os.path.getsize(path) <= size
 
 
 def _imported_names(path: str) -> set[str]:

@@ -6,17 +6,17 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from dask_oarnight.booking import preflight
 from dask_oarnight.errors import BadInput
-from dask_oarnight.night.common.frozen_paths import FrozenPaths
+from dask_oarnight.freezing import frozen_data
+from dask_oarnight.freezing.commands import Words
+from dask_oarnight.freezing.program import Program
+from dask_oarnight.freezing.snapshot import Snapshot, freeze
+from dask_oarnight.freezing.view import View
 from dask_oarnight.options.request import Request
-from dask_oarnight.runs import frozen_data
-from dask_oarnight.runs.program import Program
-from dask_oarnight.runs.snapshot import Snapshot, freeze
 
 
 def write(name, content):
@@ -43,27 +43,25 @@ def snapshot(tmp_path, monkeypatch):
     Path("conf/loop").symlink_to(".")
     (tmp_path / "alias").symlink_to("project")
     named = [os.path.abspath(name) for name in ("conf", "data/my table.csv", "latest.txt")]
-    freeze(Program.of_script("script.py"), tmp_path / "state/code", tmp_path / "state", True, named)
+    freeze(
+        Program.of_script("script.py"), tmp_path / "state/runs/run/code/1", tmp_path / "state", True, named
+    )
     for name in (*names, "conf/added.txt", "v2.txt"):
         write(name, "2")
     shutil.rmtree("conf/deep")
+    Path("conf/loop").unlink()
     Path("latest.txt").unlink()
     Path("latest.txt").symlink_to("v2.txt")
-    frozen = Snapshot(tmp_path / "state/code")
-    frozen.link_data()
-    return frozen
+    return Snapshot(tmp_path / "state/runs/run/code/1")
 
 
 def test_each_way_of_reading_gets_the_booked_version(snapshot):
     script = """
 import glob, json, os, pathlib, pickle, shutil, subprocess, types
 import numpy
-from dask_oarnight.night.common import frozen_paths, redirection
-from dask_oarnight.runs.snapshot import Snapshot
+from dask_oarnight.freezing import hooks, view
 
-added = os.stat("conf/added.txt").st_ctime_ns
-past = types.SimpleNamespace(is_during_an_attempt=lambda date: date > added)
-redirection.install(frozen_paths.FrozenPaths(Snapshot(pathlib.Path("../state/code").resolve()), past))
+hooks.use(view.View(os.path.abspath("../state/runs/run"), 1))
 paths = ["conf/a.txt", b"./conf//deep/b.txt", "../alias/data/my table.csv", "data/../latest.txt", os.path.abspath("v1.txt")]
 shutil.copytree("conf/deep", "copy")
 booked = [open(path).read() for path in paths] + [
@@ -82,16 +80,13 @@ listings = [
     sorted(f"{folder}/{name}" for folder, _, names in os.walk("conf") for name in names),
 ]
 pathlib.Path("conf/output.txt").write_text("2")
+pathlib.Path("conf/a.txt").write_text("3")
+assert open("conf/a.txt").read() == subprocess.getoutput("cat conf/a.txt") == "3"
 live = [open(path).read() for path in ("data/live.csv", "conf/.git/HEAD", "conf/output.txt")]
 print(json.dumps([booked, listings, live, os.path.exists("conf/added.txt")]))
 """
     output = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, check=True).stdout
     assert json.loads(output) == [["1"] * 13, [["conf/a.txt", "conf/deep/b.txt"]] * 3, ["2"] * 3, False]
-    beside_the_code = Path(snapshot.frozen(snapshot.program.script)).parent
-    assert [(beside_the_code / "data" / name).read_text() for name in ("my table.csv", "live.csv")] == [
-        "1",
-        "2",
-    ]
     assert list(snapshot.written_files()) == []
 
 
@@ -109,7 +104,7 @@ print(json.dumps([booked, listings, live, os.path.exists("conf/added.txt")]))
     ],
 )
 def test_words_of_a_command(snapshot, line, output):
-    paths = FrozenPaths(snapshot, SimpleNamespace(is_during_an_attempt=lambda date: False))
+    paths = Words(View(str(snapshot.run), 1))
     assert subprocess.getoutput(paths.in_line(line, os.getcwd())) == output
 
 
@@ -131,13 +126,19 @@ def test_an_argument_that_names_a_live_config_file_is_pointed_out(snapshot):
     program = Program.of_script(
         "script.py", ["--config=my run.yaml", "conf/frozen.toml", "absent.yaml", "v1.txt"]
     )
-    request = Request(freeze=(os.path.abspath("conf"),))
+    request = Request(freeze=(os.path.abspath("conf"),), snapshot=False)
     (note,) = preflight.check_arguments(program, request, commands='["uid", "run --from=b.json"]')
     assert note.endswith("To keep today's version: --freeze 'my run.yaml' --freeze b.json")
+    assert preflight.check_arguments(program, Request()) == []
 
 
 def test_a_laptops_paths_name_the_copies_at_a_site(tmp_path):
     brought = tmp_path / "work/id/root/home/me/conf/a.txt"
     write(brought, "")
-    data = frozen_data.find([str(brought.parent)], tmp_path)
-    assert (data.covering("/home/me/conf/a.txt"), data.covering("/home/me/config")) == (str(brought), None)
+    write(script := tmp_path / "work/id/root/script.py", "")
+    freeze(Program.of_script(script), tmp_path / "runs/id/code/1", tmp_path, True, [str(brought.parent)])
+    seen = View(str(tmp_path / "runs/id"), 1)
+    assert (seen.instead_of("/home/me/conf/a.txt"), seen.instead_of("/home/me/config")) == (
+        str(brought),
+        None,
+    )

@@ -4,20 +4,23 @@ import functools
 import io
 import marshal
 import pickle
+import re
 import sys
 import types
 import typing
+from contextlib import suppress
 from typing import IO, Any
 
 import cloudpickle
 
+from dask_oarnight.freezing import code
 from dask_oarnight.functions import rebuilding
-from dask_oarnight.results import code
-from dask_oarnight.runs.program import PYTHON
+from dask_oarnight.functions.rebuilding import PYTHON
 
 _CACHED = type(functools.cache(len))
 # This version writes equal code alike, so that an update can tell that nothing has changed.
 _MARSHAL = 2
+_RESOLVER = re.compile(r"\$\{\s*(?!oc\.)[\w.-]+\s*:")
 
 
 def is_definition(value: object) -> bool:
@@ -44,6 +47,8 @@ class Pickler(cloudpickle.Pickler):
             return _reduce_error(value)
         if isinstance(value, getattr(sys.modules.get("distributed"), "Future", ())):
             raise pickle.PicklingError("a Dask future does not outlive its cluster, so gather it first")
+        if isinstance(value, getattr(sys.modules.get("omegaconf"), "ValueNode", ())):
+            return _reduce_setting(value)
         if isinstance(value, types.ModuleType):
             self.modules.add(value.__name__)
         elif callable(value):
@@ -70,10 +75,22 @@ class Pickler(cloudpickle.Pickler):
 
 def _reduce_error(error: BaseException) -> Any:
     """Importing distributed has errors pickled with their tracebacks, which tie them to this Python."""
-    kind = type(error)
-    if kind.__reduce__ is BaseException.__reduce__ and isinstance(kind.__init__, types.FunctionType):
-        return rebuilding.error, (kind, error.args), vars(error)
-    return error.__reduce__()
+    kind, reduced = type(error), error.__reduce__()
+    has_constructor = any(isinstance(part, types.FunctionType) for part in (kind.__init__, kind.__new__))
+    if not has_constructor or isinstance(kind.__reduce__, types.FunctionType):
+        return reduced
+    return rebuilding.error, (kind, reduced[1]), *reduced[2:]
+
+
+def _reduce_setting(node: Any) -> Any:
+    """A value of OmegaConf. Its own ``oc.`` resolvers are there at night; any other gives the day's value."""
+    rebuild, arguments, state, *_ = node.__reduce_ex__(5)
+    with suppress(Exception):  # It fails here as it will at night.
+        if _RESOLVER.search(str(state["_val"])):
+            value = node._dereference_node()
+            value = value._value() if isinstance(value, sys.modules["omegaconf"].ValueNode) else value
+            state = state | {"_val": value.replace("${", "\\${") if isinstance(value, str) else value}
+    return rebuild, arguments, state
 
 
 class _MainNamespace:

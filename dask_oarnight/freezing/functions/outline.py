@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Collection, Iterable
 from tokenize import TokenError
 
-from dask_oarnight.results import code
+from dask_oarnight.freezing import code
 
 _HEADER = """\
 # An outline of what was booked. The run loads the pickle beside it.

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dask_oarnight.errors import BadInput
+from dask_oarnight.freezing.selection import ENVIRONMENT_MARKS
+from dask_oarnight.freezing.write_log import with_real_parent
 from dask_oarnight.runs.paths import StatePaths
-from dask_oarnight.runs.selection import ENVIRONMENT_MARKS
 
 # Each version of the code has a copy, in a home that has a quota.
 _MOST_BYTES, _MOST_FILES = 2 * 10**9, 50_000
@@ -25,21 +26,6 @@ class FrozenData:
     files: dict[str, list[int] | None] = field(default_factory=dict)
     # Folders within those named that stay live.
     skipped: list[str] = field(default_factory=list)
-
-    def covering(self, path: str) -> str | None:
-        """The name in the tree of a normalised path, if it is or lies within something that was named."""
-        start = path
-        while start not in self.names:
-            start = start.rpartition(os.sep)[0]
-            if not start:
-                return None
-        name = self.names[start] + path[len(start) :]
-        return None if any(f"{name}/".startswith(f"{folder}/") for folder in self.skipped) else name
-
-
-def with_real_parent(path: str) -> str:
-    """A link keeps its own name, so that it stays frozen when it is pointed elsewhere."""
-    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
 
 def find(named: Iterable[str], state_directory: Path) -> FrozenData:

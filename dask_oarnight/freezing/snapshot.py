@@ -1,29 +1,21 @@
-"""The frozen copy of the user's code.
+"""The frozen copy of the user's code. Each file lies in its tree under its absolute path."""
 
-The copy mirrors absolute paths, and the night fills its gaps with links to the live files. So a path
-built from ``__file__``, even one that climbs out of the project, still reaches the data.
-"""
-
-import hashlib
 import os
 import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from dask_oarnight import text
 from dask_oarnight.errors import DamagedRun
-from dask_oarnight.runs import files, frozen_data, typed_json
-from dask_oarnight.runs.paths import MANIFEST, CallPaths
-from dask_oarnight.runs.program import Program, installed_packages
-from dask_oarnight.runs.selection import CODE, project_root
-
-# Above the project, a folder with more entries than this (/home, say) is not mirrored.
-_MOST_LINKS_ABOVE = 2000
+from dask_oarnight.freezing import frozen_data
+from dask_oarnight.freezing.program import Program, installed_packages
+from dask_oarnight.freezing.selection import project_root
+from dask_oarnight.runs import files, typed_json
+from dask_oarnight.runs.paths import MANIFEST, CallPaths, RunPaths
 
 
 def signature(path: str) -> list[int] | None:
@@ -40,7 +32,7 @@ def _git_commit(directory: str) -> str | None:
     if root:
         with suppress(OSError, subprocess.SubprocessError):  # No git, or no repository.
             return subprocess.run(
-                command, capture_output=True, text=True, check=True, timeout=5
+                command, input="", capture_output=True, text=True, check=True, timeout=5
             ).stdout.strip()
     return None
 
@@ -70,7 +62,7 @@ def freeze(
     if copy:
         selection = program.select(manifest["import_roots"], leave_out=state_directory)
         manifest["directories"] = selection.directories
-        for directory in selection.directories:
+        for directory in {*selection.directories, *map(os.path.dirname, selection.files)}:
             os.makedirs(tree + directory, exist_ok=True)
         for path in selection.files:
             _copy(path, tree + path)
@@ -105,6 +97,7 @@ class Snapshot:
         if not manifest:
             raise DamagedRun(f"Cannot read {directory}/manifest.json. Submit the script again.")
         self._directory, self.tree = directory, str(directory / "tree")
+        self.run = RunPaths(directory.parent.parent)
         self.program = Program.from_json(manifest["program"])
         if self.program.function:
             self.program = replace(self.program, script=str(CallPaths.of_version(directory).outline))
@@ -134,24 +127,10 @@ class Snapshot:
 
     def live_code(self) -> list[str]:
         """The files that would be frozen today."""
-        return self.program.select(self.import_roots, leave_out=Path(self.tree).parents[4]).files
-
-    def link_data(self) -> None:
-        kept = (*self._directories, *self.data.names.values())
-        mirrored = {str(parent) for path in kept for parent in Path(path).parents}
-        roots = tuple(os.path.join(path, "") for path in self._directories)
-        for directory in (mirrored | self._directories) - set(self.data.folders):
-            frozen = directory in self._directories
-            limit = None if frozen or directory.startswith(roots) else _MOST_LINKS_ABOVE
-            with suppress(FileNotFoundError, PermissionError), os.scandir(directory) as entries:
-                present = {*os.listdir(self.tree + directory), "__pycache__"}
-                for entry in islice(entries, limit):
-                    # A module written since the booking must not change what an import finds.
-                    if entry.name not in present and not (frozen and entry.name.endswith(".py")):
-                        os.symlink(entry.path, self.tree + entry.path)
+        return self.program.select(self.import_roots, leave_out=self.run.state_directory).files
 
     def written_files(self) -> Iterator[str]:
-        """Files in the frozen tree that we did not put there."""
+        """Files in the tree that we did not put there. Earlier releases ran the script in it, among links."""
         copies = self.copies
         pending = [self.tree] if copies else []
         while pending:
@@ -165,15 +144,6 @@ class Snapshot:
                         pending += [entry.path] if entry.name != "__pycache__" else []
                     elif copies.get(live) != signature(entry.path):
                         yield entry.path
-
-    def non_code(self) -> dict[str, list[int] | None]:
-        """The copies that are opened by a path, and not imported."""
-        configs = {path: known for path, known in self._files.items() if not path.endswith(CODE)}
-        return {**configs, **self.data.files}
-
-    def rewritten_mark(self, path: str) -> Path:
-        """The run itself wrote the live file, while it ran this version."""
-        return self._directory / "rewritten" / hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
 
     def changed_packages(self) -> dict[str, str]:
         """The packages that were upgraded or removed since the booking, with their version now."""

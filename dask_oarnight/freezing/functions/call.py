@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import tempfile
+import types
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,12 +13,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dask_oarnight.errors import BadInput, OARNightError
-from dask_oarnight.functions import culprit, outline, rebuilding
-from dask_oarnight.functions.pickling import ArgumentPickler, FunctionPickler, Pickler, is_definition
-from dask_oarnight.results import code
+from dask_oarnight.freezing import code
+from dask_oarnight.freezing.functions import culprit, module_state, outline
+from dask_oarnight.freezing.functions.pickling import ArgumentPickler, FunctionPickler, Pickler, is_definition
+from dask_oarnight.freezing.program import Function, Program
+from dask_oarnight.functions import rebuilding
+from dask_oarnight.functions.rebuilding import PYTHON
 from dask_oarnight.runs import files
 from dask_oarnight.runs.paths import CallPaths
-from dask_oarnight.runs.program import PYTHON, Function, Program
 
 _Pickler = TypeVar("_Pickler", bound=Pickler)
 _WAY_OUT = "Make it inside the function, which runs at night."
@@ -38,7 +41,7 @@ def frozen_call(function: Callable[..., Any], args: object, kwargs: object) -> I
             argument_modules=sorted(arguments.modules),
             python=PYTHON if arguments.functions else None,
         )
-        yield _program(call, function, facts)
+        yield _program(call, function, facts, arguments.functions)
 
 
 @contextmanager
@@ -107,18 +110,31 @@ def _dump(kind: type[_Pickler], path: Path, content: object, named: Mapping[str,
     return pickler
 
 
-def _program(call: CallPaths, function: Any, facts: Function) -> Program:
+def _program(
+    call: CallPaths, function: Any, facts: Function, in_arguments: Sequence[types.FunctionType] = ()
+) -> Program:
     namespace = rebuilding.main_namespace()
     names = filter(None, [facts.definition, *facts.argument_definitions])
     # Interned, since pickle writes a string that it has met by reference, and equal pickles keep saved results.
     definitions = {sys.intern(name): namespace[name] for name in names}
     named = {"the function": function, **definitions}
     pickler = _dump(FunctionPickler, call.function, (function, definitions), named)
-    modules, roots = _imports({*pickler.modules, *facts.argument_modules})
+    state = module_state.changed(
+        [*pickler.functions, *in_arguments], {*pickler.modules, *facts.argument_modules}
+    )
+    if state.values:
+        named |= {".".join(variable): value for variable, value in state.values.items()}
+        pickler = _dump(FunctionPickler, call.function, (function, definitions, state.values), named)
+    changed = (module for module, _ in state.values)
+    modules, roots = _imports({*pickler.modules, *facts.argument_modules, *changed})
     files.publish(call.outline, outline.outline(pickler.functions, modules))
     files.publish_json(call.texts, outline.texts(pickler.functions))
-    is_copied = any(not code.is_library_file(each.__code__.co_filename) for each in pickler.functions)
-    facts = replace(facts, python=PYTHON if pickler.functions else facts.python, is_copied=is_copied)
+    is_copied = bool(state.values) or any(
+        not code.is_library_file(each.__code__.co_filename) for each in pickler.functions
+    )
+    facts = replace(
+        facts, python=PYTHON if pickler.functions else facts.python, is_copied=is_copied, notes=state.notes
+    )
     return Program.of_function(str(call.outline), facts, roots)
 
 

@@ -8,17 +8,15 @@ import site
 import sys
 import sysconfig
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from dask_oarnight.errors import BadInput
+from dask_oarnight.freezing.selection import Selection, select, settings_at_hand
 from dask_oarnight.runs import typed_json
 from dask_oarnight.runs.paths import CallPaths
-from dask_oarnight.runs.selection import Selection, select
 
-# Interpreters with the same name run each other's bytecode.
-PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
 _OWN_ROOT = os.path.realpath(Path(__file__).parents[2])
 _USE_BOOK = "Call OARNightCluster.book(function, ...), or book('script.py', ...), which returns a Run."
 # Commands, metadata and bytecode, which depend on the installer and on the place.
@@ -43,6 +41,8 @@ class Function:
     python: str | None
     # Whether they hold code of the user's, which freezing the files again does not change.
     is_copied: bool = False
+    # What the receipt says of its modules' variables.
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,9 @@ class Program:
 
     def select(self, import_roots: Iterable[str], leave_out: Path) -> Selection:
         """The files of the project that would be frozen today."""
-        return select(self.script, import_roots, str(leave_out), is_in_project=not self.function)
+        found = select(self.script, import_roots, str(leave_out), is_in_project=not self.function)
+        at_hand = settings_at_hand(os.path.realpath(self.directory), self.argv[1:])
+        return replace(found, files=list(dict.fromkeys([*found.files, *at_hand])))
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from dask_oarnight.errors import OARNightError
+from dask_oarnight.freezing import snapshot
+from dask_oarnight.freezing.program import Program
 from dask_oarnight.options.request import Request
-from dask_oarnight.runs import files, launcher, snapshot, tls
+from dask_oarnight.runs import files, launcher, tls
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.paths import StatePaths
-from dask_oarnight.runs.program import Program
 from dask_oarnight.runs.record import RunRecord
 
 

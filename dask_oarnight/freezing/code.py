@@ -12,6 +12,8 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dask_oarnight.freezing.file_hooks import Wrapper
+
 STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 OWN_PACKAGE = str(Path(__file__).parents[1]) + os.sep
 ATOMS = frozenset({str, int, float, bool, complex, type(None), type(Ellipsis)})
@@ -111,7 +113,8 @@ def is_found_by_name(value: Any) -> bool:
     found: Any = sys.modules.get(getattr(value, "__module__", None) or "")
     for part in getattr(value, "__qualname__", "").split("."):
         found = getattr(found, part, None)
-    return found is value
+    # The night wraps some of Python's functions.
+    return found is value or (type(found) is Wrapper and found.__wrapped__ is value)
 
 
 def is_sent_by_value(cls: type) -> bool:

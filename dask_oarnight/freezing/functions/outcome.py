@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from dask_oarnight.errors import NoResult
-from dask_oarnight.functions import culprit
-from dask_oarnight.functions.pickling import OutcomePickler
+from dask_oarnight.freezing.functions import culprit
+from dask_oarnight.freezing.functions.pickling import OutcomePickler
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import History

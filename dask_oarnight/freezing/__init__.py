@@ -1,0 +1,1 @@
+"""What is frozen at a booking, and how the night reads it."""
