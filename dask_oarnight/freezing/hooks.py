@@ -12,7 +12,10 @@ from dask_oarnight.freezing.view import View
 def use(seen: View | None) -> None:
     """With None, this process sees the live files again."""
     view.current = seen
-    sys.path_importer_cache.clear()
+    for entry in [
+        entry for entry in sys.path_importer_cache if not view.is_installed(os.path.join(entry, ""))
+    ]:
+        del sys.path_importer_cache[entry]
     others = [
         entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != commands.STARTUP
     ]

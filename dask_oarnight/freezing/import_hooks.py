@@ -49,8 +49,10 @@ class _Finder(FileFinder):
 
 
 def _finder_for(entry: str) -> FileFinder:
+    if not view.current or view.is_installed(entry):
+        raise ImportError
     with view.suspended():
-        if not view.current or view.current.name_of(entry or ".", follow=True) not in view.current.folders:
+        if view.current.name_of(entry or ".", follow=True) not in view.current.folders:
             raise ImportError
     return _Finder(entry, *_LOADERS)
 

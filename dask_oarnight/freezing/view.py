@@ -25,6 +25,9 @@ class _Thread(threading.local):
     is_suspended = False
 
 
+_INSTALLED = tuple(
+    os.path.join(path, "") for path in (os.path.dirname(os.__file__), __file__.rsplit(os.sep, 2)[0])
+)
 thread = _Thread()
 # The one that this process's imports and files go through.
 current: "View | None" = None
@@ -40,6 +43,11 @@ def suspended() -> Iterator[None]:
         thread.is_suspended = before
 
 
+def is_installed(path: str) -> bool:
+    """Nothing there is frozen, and an import of Dask reads a thousand such files."""
+    return "/site-packages/" in path or path.startswith(_INSTALLED)
+
+
 def booked_code(path: str) -> str | None:
     """The copy that the module of that file runs from, if it runs as it was booked."""
     return current.booked_source(path) if current else None
@@ -51,8 +59,10 @@ def is_rewritten_code(path: str) -> bool:
 
 def as_read(path: str) -> str:
     """The file that Python's ``open`` reads for that path."""
+    if not current or is_installed(path):
+        return path
     with suspended():
-        return (current and current.instead_of(path, follow=True)) or path
+        return current.instead_of(path, follow=True) or path
 
 
 class View:
@@ -90,12 +100,14 @@ class View:
 
     def name_of(self, path: str, follow: bool = False) -> str | None:
         """None for what is neither frozen nor among frozen things. ``follow`` also finds a link of any name."""
+        if not path or is_installed(path):
+            return None
         last = path.rpartition(os.sep)[2]
         is_likely = last in self._last_parts or last in ("", ".", "..") or last.endswith(".py")
         if not is_likely and self._named:
             is_likely = not self._named_parts.isdisjoint(os.path.abspath(path).split(os.sep))
         # Most paths end here, at no cost in questions to the file server.
-        if not path or "/site-packages/" in path or not (is_likely or (follow and os.path.islink(path))):
+        if not is_likely and not (follow and os.path.islink(path)):
             return None
         # After a link, ".." does not lead where the spelling suggests.
         as_spelt = None if os.pardir in path.split(os.sep) else self._known(os.path.abspath(path))
@@ -129,6 +141,8 @@ class View:
 
     def booked_source(self, path: str, is_loading: bool = False) -> str | None:
         """The copy that the module of that file runs from, unless a run has rewritten it."""
+        if is_installed(path):
+            return None
         if is_loading or path not in self._sources:
             with suspended():
                 name = self.name_of(path.removeprefix(self.tree), follow=True)

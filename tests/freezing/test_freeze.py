@@ -77,7 +77,7 @@ booked = [open(path).read() for path in paths] + [
 listings = [
     sorted(glob.glob("conf/**/*.txt", recursive=True)),
     sorted(map(str, pathlib.Path("conf").rglob("*.txt"))),
-    sorted(f"{folder}/{name}" for folder, _, names in os.walk("conf") for name in names),
+    sorted(f"{folder}/{name}" for folder, _, names in os.walk("conf") for name in names if name != "HEAD"),
 ]
 pathlib.Path("conf/output.txt").write_text("2")
 pathlib.Path("conf/a.txt").write_text("3")
