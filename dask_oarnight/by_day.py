@@ -1,9 +1,12 @@
 """What ``OARNightCluster`` does outside a run: it takes the keywords, and books."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, cast
 
+from dask_oarnight.booking import chains
 from dask_oarnight.booking.submission import LocalSubmission, refuse_inside_a_run
 from dask_oarnight.errors import BadInput
 from dask_oarnight.freezing.functions.call import frozen_call
@@ -19,6 +22,13 @@ def run_ids(after: object) -> list[object]:
     """``after`` takes runs, as well as their ids and names."""
     runs = after if isinstance(after, list | tuple) else [after]
     return [run.id if isinstance(run, Run) else run for run in runs]
+
+
+def noting_refusal(work: object, options: Mapping[str, Any]) -> AbstractContextManager[None]:
+    """``options`` are as the user gave them."""
+    stem = Path(work).stem if isinstance(work, str | os.PathLike) else getattr(work, "__name__", "")
+    state = config.state_directory(str(options.get("state_directory") or ""))
+    return chains.noting_refusal(state, str(options.get("name") or stem), bool(options.get("dry_run")))
 
 
 def book(work: Work | None, args: Iterable[object], kwargs: object, resolved: config.Resolved) -> Run:

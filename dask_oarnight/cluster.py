@@ -123,7 +123,10 @@ class OARNightCluster(JobQueueCluster):
         options["n_workers"] = n_workers
         own = session()
         if own is None:
-            self._book_or_preview(_booking_options(self.job_cls, options), bool(options.get("asynchronous")))
+            with by_day.noting_refusal(sys.argv[0], options):
+                self._book_or_preview(
+                    _booking_options(self.job_cls, options), bool(options.get("asynchronous"))
+                )
             return
         self._session = own
         self.shared_temp_directory = own.folder.request.shared_temp_directory
@@ -182,7 +185,8 @@ class OARNightCluster(JobQueueCluster):
         if script is not None and function is not None:
             raise BadInput("book() takes a function or a script, not both. Give arguments as args=[...].")
         work = function if script is None else script
-        return by_day.book(work, args, kwargs, _booking_options(cls.job_cls, options))
+        with by_day.noting_refusal(work, options):
+            return by_day.book(work, args, kwargs, _booking_options(cls.job_cls, options))
 
     def _warn_of_other_options(self, options: dict[str, Any]) -> None:
         folder = self._session.folder

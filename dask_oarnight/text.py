@@ -32,6 +32,12 @@ def some_of(names: Iterable[str], limit: int = 5) -> str:
     return ", ".join(listed[:limit]) + more
 
 
+def shortened(words: str, limit: int) -> str:
+    """On one line, and cut between two words where there is such a place."""
+    line = " ".join(words[: 10 * limit].split())
+    return line if len(line) <= limit else f"{line[:limit].rpartition(' ')[0] or line[:limit]}..."
+
+
 def cluster_of(host: str) -> str:
     """The hardware cluster that a host's name tells: "gros" for gros-14.nancy.grid5000.fr."""
     return host.partition(".")[0].rstrip("0123456789-")

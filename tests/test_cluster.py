@@ -168,7 +168,7 @@ def test_what_a_site_and_a_dask_jobqueue_script_bring_along(local, tmp_path, arg
     assert (tmp_path / "home/nanny").exists()
     for words in ("$NOWHERE", "longer than death_timeout", "job_script_epilogue exited with status 1"):
         assert words in warnings
-    assert (scratch in warnings) == Path(scratch, "blocked/kept.txt").exists() == bool(arguments)
+    assert (f"blocked.{run}" in warnings) == bool(local.lines(f"blocked.{run}/kept.txt")) == bool(arguments)
 
 
 def test_a_bare_client_a_slow_import_and_a_node_that_is_told_to_end(local):

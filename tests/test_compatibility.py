@@ -21,7 +21,7 @@ PINNED_OPTIONS = """
     memory_per_core_property_name job_name job_extra_directives job_directives_skip job_script_prologue shebang python
     interface protocol nanny death_timeout local_directory log_directory shared_temp_directory worker_command
     worker_extra_args scheduler_options job_cpu job_mem job_script_epilogue account
-    freeze hold_on_failure stall_warning task_timeout
+    freeze hold_on_failure stall_warning task_timeout log_limit
 """
 PINNED_FLAGS = {
     "submit": "--json --state-directory --verbose",

@@ -59,6 +59,10 @@ class OverLimit(Refused):
     """The site will take the job later: the user holds too many, or it is too far ahead."""
 
 
+class TooManyReservations(OverLimit):
+    """It would take the job if the user gave another reservation up."""
+
+
 @dataclass(frozen=True)
 class Window:
     """When a job is to run, and on how many nodes."""

@@ -31,7 +31,7 @@ _RELAY_TIMEOUT = 60
 def deploy(
     state_directory: Path, problems: list[str], restrict_to: str | None = None, waker: str | None = None
 ) -> list[RunState]:
-    """Try each waiting run of this cluster, oldest first, and return their new states.
+    """Try each waiting run of this cluster, the nearest window first, and return their new states.
 
     ``waker`` is the run whose job calls.
     """
@@ -55,7 +55,7 @@ def _deploy(
     tried: dict[str, RunState] = {}
     _review(states, problems)
     for is_last_round in (False, True):
-        for state in states:
+        for state in sorted(states, key=_urgency):
             kind = "INTERRUPTED" if state.history.previous else "QUEUED"
             if is_in_backlog(state.history, time.time()) and restrict_to in (None, kind):
                 with _noting_failure(state, problems):
@@ -67,13 +67,20 @@ def _deploy(
     return list(tried.values())
 
 
+def _urgency(state: RunState) -> tuple[bool, float]:
+    """The nearest window first. Those that follow others come last, in the order of their chains."""
+    queued, follows = state.history.current.queued, bool(state.folder.record.after)
+    return follows, 0 if follows or not queued else max(queued.not_before or 0, time.time()) // 3600
+
+
 def _review(states: Sequence[RunState], problems: list[str]) -> bool:
     """Returns whether any run that follows another has changed."""
     has_changed = False
     for state in states:
         if state.folder.record.after and state.status in (Status.QUEUED, Status.BOOKED):
             with _noting_failure(state, problems):
-                has_changed |= chains.review(state.folder)
+                if chains.may_change(state.folder, state.history):
+                    has_changed |= chains.review(state.folder)
             with _noting_failure(state, problems):
                 state.reread()
                 if state.history.status is Status.CANCELLED:

@@ -16,9 +16,10 @@ from dask_oarnight.backends.base import (
     NotSent,
     OverLimit,
     Submission,
+    TooManyReservations,
     Window,
 )
-from dask_oarnight.booking import borrowing, sharing, strays, triggers
+from dask_oarnight.booking import borrowing, giving_back, sharing, strays, triggers
 from dask_oarnight.booking.window_finder import WindowFinder
 from dask_oarnight.errors import BackendDown, NoRoom, Refused
 from dask_oarnight.planning.calendar import MORNING_MARGIN
@@ -74,6 +75,8 @@ class Booker:
 
     def __init__(self, folder: RunFolder, journal: Journal, finder: WindowFinder | None = None) -> None:
         self._folder, self._journal = folder, journal
+        # For the receipt.
+        self.notes: list[str] = []
         self.finder = finder or WindowFinder(folder.request, folder.record.backend)
 
     def book_now(self) -> None:
@@ -228,10 +231,12 @@ class Booker:
             if expires and window.start >= expires:
                 raise NoRoom("The nodes are not free before the end of the window that was asked for.")
             try:
-                return self._submit(history, window)
+                return self._submit_before_later_ones(history, window)
             except OverLimit as error:
                 opens = window.start - horizon if (horizon := self.finder.policy.horizon) else 0
-                return self._queue(history, str(error), expires, start=window.start, opens=opens)
+                return self._queue(
+                    history, str(error), expires, start=window.start, end=window.end, opens=opens
+                )
             except Busy as error:
                 refused, tried = error, window
             try:
@@ -282,9 +287,32 @@ class Booker:
                 job.is_reservation and job.phase == "waiting" and (job.start or 0) > soon for job in jobs
             )
             if held >= policy.max_reservations:
-                raise OverLimit(
+                raise TooManyReservations(
                     f"You hold {text.count(held, 'waiting reservation')}, the most that the site allows."
                 )
+
+    def _submit_before_later_ones(self, history: History, window: Window) -> None:
+        """The nearest window keeps the reservation: none of the later jobs could book it in time."""
+        folder = self._folder
+        try:
+            return self._submit(history, window)
+        except TooManyReservations as error:
+            refusal = error
+        job = job_for(self.finder, folder, folder.record.name, history.current.number, window, dry=True)
+        if not job.hook and triggers.ssh_problem(str(folder.record.frontend)):
+            raise refusal  # Nothing would book the other run again.
+        with giving_back.room_for(folder, window.start, self.finder.backend) as other:
+            if not other:
+                raise refusal
+            try:
+                self._submit(history, window)
+            except Refused:
+                Booker(other, other.journal("day")).book_unattended()
+                raise
+        self.notes.append(
+            f"Run {other.id} gave up its later reservation for this one, which books it again as it starts."
+        )
+        return None
 
     def _submit(self, history: History, window: Window) -> None:
         folder, number = self._folder, history.current.number

@@ -1,19 +1,22 @@
 """``after``: keeps the job of a run behind those of its predecessors."""
 
+import hashlib
 import os
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from dask_oarnight import text
 from dask_oarnight.booking import strays
 from dask_oarnight.booking.booker import Booker
-from dask_oarnight.errors import BadInput, DamagedRun, Refused
+from dask_oarnight.booking.giving_back import give_back
+from dask_oarnight.errors import BadInput, DamagedRun, OARNightError, Refused
 from dask_oarnight.runs import predecessors
-from dask_oarnight.runs.events import Booked, Cancelled, JobTerms, Queued, Vanished, Withdrawn
+from dask_oarnight.runs.events import Booked, Cancelled, JobTerms, Vanished, Withdrawn
 from dask_oarnight.runs.folder import RunFolder, find, own_runs
 from dask_oarnight.runs.history import History
-from dask_oarnight.runs.journal import Journal
+from dask_oarnight.runs.paths import StatePaths
 from dask_oarnight.runs.predecessors import Predecessor, Stage
 from dask_oarnight.runs.states import LIVE, Status
 from dask_oarnight.tracking.observer import Observer, backend_of
@@ -24,6 +27,8 @@ _LONGEST_WAIT_IN_JOB = 300
 _LEAST_GAIN = 60
 # From the choice of a window to the batch system's answer.
 _LONGEST_BOOKING = 300
+# For this long after its end, a run may be followed by its name.
+_RECENT = 3600
 
 
 def named_runs(state_directory: Path, names: Sequence[str]) -> list[RunFolder]:
@@ -36,8 +41,47 @@ def named_runs(state_directory: Path, names: Sequence[str]) -> list[RunFolder]:
             if "," not in name:
                 raise BadInput(f"after: {error}") from None
             runs = named_runs(state_directory, [part.strip() for part in name.split(",") if part.strip()])
+        else:
+            _check_name(runs[0], name)
         found |= {run.id: run for run in runs}
     return list(found.values())
+
+
+def _check_name(run: RunFolder, name: str) -> None:
+    """A name that leads to an old run most likely stands for a booking that did not take place."""
+    if run.id.startswith(name):
+        return
+    history, mark = run.history(), _refusal_mark(run.state_directory, name)
+    was_refused = mark.exists() and mark.stat().st_mtime > run.record_file.stat().st_mtime
+    age = time.time() - history.last_activity
+    if not was_refused and (history.status in LIVE or age < _RECENT):
+        return
+    state = (
+        f"is {history.status}"
+        if history.status in LIVE
+        else f"ended {text.duration(age)} ago, as {history.status}"
+    )
+    since = " A later booking of that name was refused." if was_refused else ""
+    raise BadInput(
+        f"after: {name!r} is run {run.id}, which {state}.{since} Book a new one first, or name that one by its id."
+    )
+
+
+def _refusal_mark(state_directory: Path, name: str) -> Path:
+    return StatePaths(state_directory).refused / hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
+
+
+@contextmanager
+def noting_refusal(state_directory: Path, name: str, is_dry_run: bool) -> Iterator[None]:
+    """Around a booking, so that a later ``after`` does not take an older run of its name for it."""
+    try:
+        yield
+    except OARNightError:
+        with suppress(OSError):  # There is no older run.
+            for label in () if is_dry_run else (name, "last"):
+                _refusal_mark(state_directory, label).parent.mkdir(mode=0o700, exist_ok=True)
+                _refusal_mark(state_directory, label).touch()
+        raise
 
 
 def check(runs: Sequence[RunFolder], observer: Observer, shares: bool) -> list[str]:
@@ -83,15 +127,6 @@ def patience(terms: JobTerms) -> float:
     return min((terms.end - terms.start) / 10, _LONGEST_WAIT_IN_JOB)
 
 
-def give_back(journal: Journal, job: Booked, reason: str) -> None:
-    """Put the attempt back in the backlog, as if it had never had that job."""
-    # Later than the booking by any host's clock, or it would be void too.
-    now = max(time.time(), job.time + 0.001)
-    reason = f"It gave job {job.job_id} back. {reason}"
-    journal.record(Queued(attempt=job.attempt, time=now, reason=reason, not_before=job.start))
-    journal.record(Withdrawn(attempt=job.attempt, job_id=job.job_id))
-
-
 def needs_review(folder: RunFolder, history: History) -> bool:
     """Whether the run holds a job that it cannot use, or is to be cancelled. Only folders are read."""
     if not folder.record.after or history.status not in (Status.QUEUED, Status.BOOKED):
@@ -100,6 +135,12 @@ def needs_review(folder: RunFolder, history: History) -> bool:
     if job := history.current.booked:
         return bool(_in_the_way(ahead, job))
     return bool(ahead) and ahead[0].stage is Stage.CANCELLED
+
+
+def may_change(folder: RunFolder, history: History) -> bool:
+    """Whether ``review`` could change anything, which costs a question to the batch system."""
+    is_free = history.status is Status.BOOKED and not predecessors.awaited(folder, history, time.time())
+    return needs_review(folder, history) or (bool(folder.record.after) and is_free)
 
 
 def any_needs_review(state_directory: Path) -> bool:
@@ -130,7 +171,7 @@ def review(folder: RunFolder) -> bool:
             if other := _in_the_way(ahead, job):
                 give_back(journal, job, other.reason)
             elif not ahead and _can_start_sooner(folder, history, job):
-                give_back(journal, job, "It can start sooner.")
+                give_back(journal, job, "It can start sooner.", is_booked_at_once=True)
             else:
                 return False
         is_cancelled = bool(ahead) and ahead[0].stage is Stage.CANCELLED

@@ -1,5 +1,6 @@
 """What the user reads before going home."""
 
+import math
 import re
 import time
 from collections.abc import Iterable
@@ -151,7 +152,7 @@ def _who_will_book(state: RunState) -> str | None:
         return f"the run that has job {queued.behind}, when it ends"
     if queued.awaits:
         return f"run {queued.awaits}, as it goes on"
-    opens, expires = max(queued.opens, time.time()), queued.expires or float("inf")
+    opens, expires = max(queued.opens, time.time()), min(queued.expires or math.inf, queued.end or math.inf)
     chances = [
         (moment, verb, other)
         for other in refresh_statuses(own_runs(state.folder.state_directory), [])

@@ -92,6 +92,19 @@ def host_for(folder: RunFolder, when: When, awaited: Sequence[Predecessor]) -> B
     return None
 
 
+def why_alone(folder: RunFolder) -> list[str]:
+    """For the receipt of a run that has a job of its own, though another's is live and shared."""
+    own = folder.history().current.booked if folder.record.share_night else None
+    for other, history in _sharers(folder) if own else ():
+        job = history.current.booked
+        if own and job and history.status in (Status.BOOKED, Status.RUNNING) and job.start < own.end + HOUR:
+            return [
+                f"share_night: job {job.job_id}, of run {other.id}, has no time or room for this run, which has its own. "
+                "Only a whole night or weekend is booked for longer than its first run's walltime."
+            ]
+    return []
+
+
 def _is_due(history: History, now: float) -> bool:
     queued = history.current.queued
     return queued is not None and is_in_backlog(history, now) and (queued.not_before or now) <= now + MINUTE

@@ -45,7 +45,7 @@ def remove(folder: RunFolder, backend: Backend) -> None:
 def remove_withdrawn(folder: RunFolder, backend: Backend) -> None:
     """Return once no job that the current attempt gave back still waits. Raises ``BackendDown``."""
     history = folder.history()
-    withdrawn = history.withdrawn(history.current.number) if folder.record.after else ()
+    withdrawn = history.withdrawn(history.current.number)
     if not withdrawn:
         return
 

@@ -18,6 +18,7 @@ from dask_oarnight.booking import (
     dask_settings,
     launch_checks,
     preflight,
+    sharing,
 )
 from dask_oarnight.booking.booker import Booker, job_for
 from dask_oarnight.booking.receipt import about_neighbours, receipt, record_mistakes
@@ -219,7 +220,8 @@ class LocalSubmission:
             with folder.claim():
                 journal = folder.journal("day")
                 record_mistakes(folder, journal, self.mistakes, attempt=1, version=1)
-                Booker(folder, journal, finder).book_now()
+                (booker := Booker(folder, journal, finder)).book_now()
+            self.notes += booker.notes + sharing.why_alone(folder)
             if not may_queue and not (attempt := folder.history().current).job_id:
                 # If a job may exist, no other site must be asked.
                 raise (BackendDown if attempt.unanswered else Refused)(

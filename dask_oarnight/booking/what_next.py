@@ -1,6 +1,7 @@
 """What to tell the user of a run that has stopped short: the work that is left, and the command to type."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 
 from dask_oarnight import text
@@ -31,7 +32,7 @@ class WorkLeft:
 
     @classmethod
     def of(cls, folder: RunFolder, attempt: Attempt) -> "WorkLeft | None":
-        if attempt.status is not Status.TIMED_OUT or not attempt.started:
+        if attempt.status is not Status.TIMED_OUT or not attempt.started or _cause(attempt):
             return None
         counts = folder.task_counts(attempt.number)
         left = counts.total - counts.done - counts.failed
@@ -70,8 +71,17 @@ def next_words(folder: RunFolder, history: History) -> tuple[str, str] | None:
     if history.status in LIVE or history.status is Status.COMPLETED:
         return None
     attempt = history.previous if history.previous and history.superfluous else history.current
-    lead, flags = "To go on", []
-    if history.status is Status.TIMED_OUT and attempt.is_borrowed:
+    lead, flags = "To go on", list[str]()
+    if _cause(attempt) == "memory":
+        lead, flags = _more_memory(folder)
+    elif _cause(attempt) == "disk":
+        lead = "Once there is room"
+    elif _cause(attempt) == "stall":
+        lead, flags = (
+            "Once the cause of the stall is mended",
+            [] if folder.record.campaign else ["--update-code"],
+        )
+    elif history.status is Status.TIMED_OUT and attempt.is_borrowed:
         flags = ["--reservation", "tonight"]
     elif history.status is Status.TIMED_OUT and attempt.started:
         flags = _more_room(folder, attempt)
@@ -85,6 +95,18 @@ def next_words(folder: RunFolder, history: History) -> tuple[str, str] | None:
 def next_line(folder: RunFolder, history: History) -> str | None:
     words = next_words(folder, history)
     return ": ".join(words) if words else None
+
+
+def _cause(attempt: Attempt) -> str:
+    return attempt.outcome.cause if attempt.outcome else ""
+
+
+def _more_memory(folder: RunFolder) -> tuple[str, list[str]]:
+    again = ["--failed"] if folder.record.campaign else []
+    with suppress(DamagedRun):  # The advice is then general.
+        if memory := folder.request.memory:
+            return "With more memory", [*again, "--memory", f"{math.ceil(2 * memory / 10**6)}MB"]
+    return "It needs more memory, or smaller or fewer tasks at once. After that", again or ["--update-code"]
 
 
 def _more_room(folder: RunFolder, attempt: Attempt) -> list[str]:

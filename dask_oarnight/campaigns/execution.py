@@ -1,6 +1,7 @@
 """Runs one process for a task: with its own output, its share of the node, and its part in the clean stop."""
 
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from dask_oarnight import processes
 from dask_oarnight.campaigns import guard
 from dask_oarnight.errors import OARNightError
 from dask_oarnight.freezing import view
+from dask_oarnight.night.common import machine_faults, memory, messages
 from dask_oarnight.night.common.gpus import CORES, THREAD_POOLS
 from dask_oarnight.night.context import Session, session
 from dask_oarnight.runs import files
@@ -25,10 +27,14 @@ from dask_oarnight.runs.worker_names import node_of
 
 # When a whole job is killed, its processes go one by one. One that goes first has not failed.
 _KILL_SPREAD = 2
+# PyTorch follows an error with three lines of advice.
+_LINES_OF_AN_ERROR = 5
 
 
 class CommandFailed(OARNightError):
-    """Raised in the task, so that other nodes try it and a faulty one is found out."""
+    """Raised in the task, so that other nodes try it if the machine is at fault."""
+
+    is_machines_fault = False
 
 
 def own_session() -> Session:
@@ -76,6 +82,7 @@ class Outcome:
     # Whatever its status, a process that was told to stop has not finished.
     stopped: bool
     timed_out: bool = False
+    is_out_of_memory: bool = False
 
     @property
     def exit_code(self) -> int:
@@ -84,7 +91,11 @@ class Outcome:
     def failure(self, output: str) -> CommandFailed:
         last_words = files.tail(Path(f"{output}.err"), 1)[-200:]
         ending = "ran longer than task_timeout" if self.timed_out else processes.how_it_ended(self.code)
-        return CommandFailed(f"{ending} on {own_node()}: {last_words}".removesuffix(": "))
+        ending = "was killed for lack of memory" if self.is_out_of_memory else ending
+        failure = CommandFailed(f"{ending} on {own_node()}: {last_words}".removesuffix(": "))
+        said = files.tail(Path(f"{output}.err"), _LINES_OF_AN_ERROR)
+        failure.is_machines_fault = not self.timed_out and machine_faults.in_ending(self.code, said)
+        return failure
 
 
 class Execution:
@@ -131,7 +142,7 @@ class Execution:
         with _fresh(f"{output}.out") as stdout, _fresh(f"{output}.err") as stderr, self._lock:
             if self.too_late:
                 return Outcome(-signal.SIGTERM, 0, stopped=True)
-            began = time.monotonic()
+            began, kills = time.monotonic(), memory.kills()
             self._process = process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
@@ -154,7 +165,17 @@ class Execution:
             _orphan_killer.tell(b"-", leader)
         if not stopped and not timed_out and code in (-signal.SIGTERM, -signal.SIGKILL):
             stopped = self._told.wait(_KILL_SPREAD)
+        is_killed = not stopped and not timed_out and processes.shell_status(code) == 128 + signal.SIGKILL
+        if is_killed and memory.kills() > kills:
+            self._tell_of_memory(output)
+            return Outcome(code, duration, stopped, is_out_of_memory=True)
         return Outcome(code, duration, stopped, timed_out)
+
+    def _tell_of_memory(self, output: str) -> None:
+        peak = 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+        words = f"Command {os.path.basename(output)}, on {own_node()}, {memory.killed_by_the_kernel(peak)}"
+        with suppress(OARNightError):  # The job is ending.
+            self._own.tell(messages.OutOfMemory(words))
 
     def _overruns(self, process: "subprocess.Popen[bytes]") -> bool:
         """Wait for the process, and kill it with all that it has started if it passes ``task_timeout``."""

@@ -6,6 +6,7 @@ Every worker, and the driver, appends to a journal of its own. The states are de
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any
 
 from dask_oarnight import text
@@ -42,6 +43,7 @@ class Ledger:
         # An update during a hold retries what had failed. The driver runs on the supervisor's node.
         restarted = {own.number: own.restarts[-1].time for own in history.attempts if own.restarts}
         counted_from = max([counted_from, *restarted])
+        is_lost = cache(lambda attempt, node: history.attempt(attempt).has_lost_files(node))
         # Hosts' clocks differ, so only one node's events are taken in their order.
         under_way: set[tuple[int, str]] = set()
         for event in campaign_files.read_events(folder):
@@ -59,7 +61,10 @@ class Ledger:
                         under_way.add((number, event.node))
                 case TryEnded():
                     self._tries[number] = event
-                    if event.event == "done":
+                    # What it left in scratch is part of its work.
+                    if event.event == "done" and (
+                        event.attempt == live or not is_lost(event.attempt, event.node)
+                    ):
                         self._states[number] = "done"
                     elif event.attempt == live:
                         under_way.discard((number, event.node))

@@ -3,7 +3,7 @@
 import json
 import os
 import threading
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 
 from distributed import Client
@@ -15,6 +15,7 @@ from dask_oarnight.campaigns.ledger import Ledger
 from dask_oarnight.night.context import Session
 from dask_oarnight.runs import campaign_files, files
 from dask_oarnight.runs.campaign_files import CommandEvent, GivenUp, TryEnded, TryStarted
+from dask_oarnight.runs.history import History
 from dask_oarnight.runs.journal import Journal
 
 # The scheduler holds only the next commands, so its memory does not grow with the sweep.
@@ -33,6 +34,11 @@ def _record(own: Session, event: CommandEvent) -> None:
         _journals[os.getpid()].append(vars(event))
 
 
+@cache
+def _history(own: Session) -> History:
+    return own.folder.history()
+
+
 def run_command(number: int, uid: str, line: str) -> None:
     own, node = own_session(), own_node()
     mark, output = (
@@ -42,8 +48,12 @@ def run_command(number: int, uid: str, line: str) -> None:
     ended = partial(TryEnded, attempt=own.attempt, number=number)
     # Dask runs a task again if its worker died with the result.
     if os.path.islink(mark):
-        _record(own, ended(event="done", **json.loads(os.readlink(mark))))
-        return
+        done = json.loads(os.readlink(mark))
+        earlier = done.get("attempt", own.attempt)
+        if earlier == own.attempt or not _history(own).attempt(earlier).has_lost_files(done["node"]):
+            _record(own, ended(event="done", **done))
+            return
+        mark.unlink()
     execution = Execution(strays=True)
     if execution.too_late:
         return
@@ -58,8 +68,9 @@ def run_command(number: int, uid: str, line: str) -> None:
         raise outcome.failure(output)
     else:
         # A link is on the file server, whole, when the call returns; and any node finds it in one look-up.
-        files.first_to_mark(mark, json.dumps({"node": node, "exit_code": code, "duration": duration}))
-        _record(own, ended(event="done", node=node, exit_code=code, duration=duration))
+        done = {"attempt": own.attempt, "node": node, "exit_code": code, "duration": duration}
+        files.first_to_mark(mark, json.dumps(done))
+        _record(own, ended(event="done", **done))
 
 
 def drive() -> None:

@@ -61,6 +61,8 @@ class Template:
 
     def __init__(self, words: Sequence[str]) -> None:
         self._is_line = len(words) == 1
+        # Those like [1,2,4], which stay as they are: many programs take a list so.
+        self.lists: list[str] = []
         self._parts: list[list[str] | _Range] = []
         typed, position = _GAP.join(words), 0
         for match in _BRACKET.finditer(typed):
@@ -83,6 +85,10 @@ class Template:
             values = _SHELL_WORD.findall(inside)
         else:
             values = inside.removesuffix(_GAP).split(_GAP) if _GAP in inside else inside.split()
+        if len(values) > 1 and all(value.endswith(",") for value in values[:-1]):
+            return [value.removesuffix(",") for value in values]
+        if len(values) == 1 and "," in inside:
+            self.lists.append(match[0])
         return values if len(values) > 1 else None
 
     def __iter__(self) -> Iterator[str]:
@@ -102,6 +108,14 @@ def unfold(templates: Sequence[Template]) -> list[Command]:
         raise too_many(f"{size:,}" if size < 10**18 else "far too many")
     commands = identify(line for template in templates for line in template)
     return [Command(uid, UID.sub(uid, line) if "{UID}" in line else line) for uid, line in commands]
+
+
+def notes(templates: Sequence[Template]) -> list[str]:
+    lists = (typed for template in templates for typed in template.lists)
+    return [
+        f"{typed} is passed on as it is. For one command for each value, write {typed.replace(',', ' ')}."
+        for typed in itertools.islice(lists, 1)
+    ]
 
 
 def identify(lines: Iterable[str]) -> list[Command]:

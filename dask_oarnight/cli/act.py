@@ -1,6 +1,7 @@
 """``cancel``, ``resume``, ``update``, ``deploy`` and ``nodes``."""
 
 import sys
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +9,16 @@ import click
 
 from dask_oarnight import text
 from dask_oarnight.booking import backlog
-from dask_oarnight.cli.common import command, json_option, print_json, run_argument, runs_argument, say, warn
+from dask_oarnight.cli.common import (
+    TYPED_RUNS,
+    command,
+    json_option,
+    print_json,
+    run_argument,
+    runs_argument,
+    say,
+    warn,
+)
 from dask_oarnight.control.actions import Resumption
 from dask_oarnight.errors import BadInput
 from dask_oarnight.planning.calendar import named_zone
@@ -19,7 +29,7 @@ from dask_oarnight.runs.states import CUT_SHORT, LIVE, Status
 from dask_oarnight.sites import spreading
 from dask_oarnight.sites.catalog import cancel_all, open_run, refresh_all
 from dask_oarnight.sites.interface import RunControl
-from dask_oarnight.tracking.state import RunState
+from dask_oarnight.tracking.state import RunState, command_for
 
 _keep_option = click.option(
     "--keep-results", is_flag=True, help="Reuse saved results although code or packages changed."
@@ -62,8 +72,18 @@ def cancel(
         print_json([run.to_json() for run in refresh_all(chosen, [])])
     else:
         say("\n".join(outcomes) or "No run is live.")
+    warn(_namesakes(state, click.get_current_context().meta[TYPED_RUNS]))
     warn(problems)
     sys.exit(1 if problems else 0)
+
+
+def _namesakes(state: Path, names: Iterable[str]) -> Iterator[str]:
+    """A name stands for the newest run alone."""
+    for name in names:
+        named = [run for run in newest_first(state) if run.record.name == name]
+        if others := [run.folder.id for run in refresh_all(named[1:], []) if run.status in LIVE]:
+            lead = f"{text.count(len(others), 'other run')} named {name!r} {'is' if len(others) == 1 else 'are'} still live"
+            yield f"{lead}. To cancel: {command_for(named[0], 'cancel', *others)}"
 
 
 @command()

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from dask_oarnight.booking import chains
 from dask_oarnight.booking.submission import LocalSubmission, open_finder
 from dask_oarnight.cli.common import command, json_option, print_json, request_options, say, warn
 from dask_oarnight.errors import NoRoom
@@ -33,8 +34,9 @@ def submit(state: Path, as_json: bool, script: str, args: tuple[str, ...], **opt
       oarnight submit --reservation weekend --nodes 4..16 --max-attempts 3 train.py
       oarnight submit --backend local --reservation now --wait experiment.py
     """
-    resolved = config.resolve(options | {"state_directory": state})
-    carry_out(dispatch.apply(resolved, Program.of_script(script, args)), as_json)
+    with chains.noting_refusal(state, options["name"] or Path(script).stem, options["dry_run"]):
+        resolved = config.resolve(options | {"state_directory": state})
+        carry_out(dispatch.apply(resolved, Program.of_script(script, args)), as_json)
 
 
 def carry_out(submission: LocalSubmission | dispatch.RemoteSubmission, as_json: bool) -> None:

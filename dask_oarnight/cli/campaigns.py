@@ -69,6 +69,7 @@ def _from_file(path: str, unfold: bool, notes: list[str]) -> list[Command]:
             templates.append(Template([line]))
         except BadInput as error:
             raise BadInput(f"{path}, line {number}: {error}") from None
+    notes += unfolding.notes(templates)
     return unfolding.unfold(templates)
 
 
@@ -103,7 +104,11 @@ def sweep(
     if (path is not None) == any(word.strip() for word in words):
         raise BadInput("Give the commands in one way: after '--', or with --file.")
     notes: list[str] = []
-    commands = unfolding.unfold([Template(words)]) if path is None else _from_file(path, unfold, notes)
+    if path is None:
+        notes += unfolding.notes(templates := [Template(words)])
+        commands = unfolding.unfold(templates)
+    else:
+        commands = _from_file(path, unfold, notes)
     # Commands run the working directory's files, which frozen libraries might no longer match.
     resolved = config.resolve(options | {"state_directory": state, "snapshot": False})
     resolved, task_size = day.pack(resolved, cores_per_command, gpus_per_command)

@@ -10,7 +10,7 @@ from dask_oarnight import text
 from dask_oarnight.cli.common import command, runs_argument, say, warn
 from dask_oarnight.control import removal
 from dask_oarnight.errors import Refused
-from dask_oarnight.planning.durations import parse_duration
+from dask_oarnight.planning.durations import DAY, parse_duration
 from dask_oarnight.runs.folder import RunFolder, newest_first
 from dask_oarnight.runs.states import LIVE
 from dask_oarnight.sites.catalog import open_run, refresh_all
@@ -19,7 +19,11 @@ from dask_oarnight.sites.catalog import open_run, refresh_all
 @command()
 @runs_argument
 @click.option(
-    "--older-than", default="30 days", metavar="DURATION", show_default=True, help="Since the run ended."
+    "--older-than",
+    default="30 days",
+    metavar="DURATION",
+    show_default=True,
+    help="Since the run ended. A bare number is in days.",
 )
 @click.option("-y", "--yes", is_flag=True, help="Do not ask.")
 @click.option("--dry-run", is_flag=True, help="Only show what would go.")
@@ -36,7 +40,7 @@ def clean(state: Path, chosen: list[RunFolder], older_than: str, yes: bool, dry_
     """
     from dask.utils import format_bytes
 
-    age = 0 if chosen or older_than.rstrip("smhd") == "0" else parse_duration(older_than)
+    age = 0 if chosen or older_than.rstrip("smhd") == "0" else parse_duration(older_than, bare_unit=DAY)
     problems: list[str] = []
     runs = refresh_all(chosen or newest_first(state, problems), problems)
     warn(problems)
@@ -57,7 +61,14 @@ def clean(state: Path, chosen: list[RunFolder], older_than: str, yes: bool, dry_
         if not yes and not sys.stdin.isatty():
             raise Refused("Nothing was removed. Pass --yes to remove these without being asked.")
         if yes or click.confirm(f"Remove {text.count(len(old), 'run')}?"):
+            removed = 0
             for run in old:
-                if places := open_run(run.folder).remove():
+                try:
+                    places = open_run(run.folder).remove()
+                except Refused as error:
+                    warn([str(error)])
+                    continue
+                removed += 1
+                if places:
                     say(f"The files of {run.folder.id} are in {' and '.join(places)}")
-            say(f"Removed {text.count(len(old), 'run')}.")
+            say(f"Removed {text.count(removed, 'run')}.")

@@ -18,6 +18,8 @@ from dask_oarnight.runs.folder import RunFolder
 
 Function = Callable[..., Any]
 
+# In the context's meta: the words that named the runs.
+TYPED_RUNS = "oarnight.runs"
 json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON on stdout.")
 
 
@@ -51,6 +53,7 @@ def _find(context: click.Context, _: click.Parameter, wanted: Any) -> RunFolder 
     if context.resilient_parsing:
         return None
     state: Path = context.params["state"]
+    context.meta[TYPED_RUNS] = wanted
     return (
         folders.find(state, wanted)
         if isinstance(wanted, str)

@@ -1,5 +1,6 @@
 """``logs``, ``wait`` and ``report``."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from dask_oarnight.planning.durations import parse_duration
 from dask_oarnight.run import Run
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.paths import log_tail
+from dask_oarnight.runs.states import LIVE
 from dask_oarnight.runs.worker_names import node_of
 from dask_oarnight.sites.catalog import open_run
 from dask_oarnight.tracking.state import RunState
@@ -54,15 +57,22 @@ def logs(
         numbers = [attempt] if attempt else [each.number for each in current.history.attempts]
         found = [path for number in numbers for path in sorted(folder.logs(number).glob("*.log"))]
         if node:
-            return [path for path in found if _is_node(_host_of(path), node)]
-        return found if everything else [path for path in found if path.name == "script.log"]
+            found = [path for path in found if _is_node(_host_of(path), node)]
+        elif not everything:
+            found = [path for path in found if path.name == "script.log"]
+        # A log at its limit has its end beside it, until its process ends in an orderly way.
+        is_final = not keep_on or current.status not in LIVE
+        return [
+            each
+            for path in found
+            for each in (path, log_tail(path))
+            if each == path or (is_final and each.exists())
+        ]
 
     tails = follow.Tails(titles=bool(node or everything))
     if as_json:
         run = follow.follow(folder, lambda _: []) if keep_on else run
-        print_json(
-            {f"{path.parts[-3]}/{path.name}": path.read_text("utf-8", "replace") for path in paths(run)}
-        )
+        _print_as_json(paths(run))
     elif keep_on:
         click.echo(follow.verdict(follow.follow(folder, paths, tails)), err=True)
     else:
@@ -70,6 +80,18 @@ def logs(
             follow.print_log(news)
         if not paths(run):
             warn([f"There is no such log; --all shows what there is. {follow.verdict(run)}"])
+
+
+def _print_as_json(paths: list[Path]) -> None:
+    """Piece by piece, since a log may be larger than the frontend's memory."""
+    write = sys.stdout.write
+    write("{")
+    for position, path in enumerate(paths):
+        write(f'{", " if position else ""}{json.dumps(f"{path.parts[-3]}/{path.name}")}: "')
+        for piece in follow.Tails().news([path]):
+            write(json.dumps(piece)[1:-1])
+        write('"')
+    write("}\n")
 
 
 def _host_of(log: Path) -> str:

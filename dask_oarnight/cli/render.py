@@ -4,6 +4,7 @@ import textwrap
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import click
 
@@ -24,6 +25,7 @@ _COLOURS = {
     Status.TIMED_OUT: "magenta",
 }
 _HEADER = ("RUN", "NAME", "EXPERIMENT", "STATUS", "SITE", "JOB", "START", "LEFT", "NODES", "TASKS")
+_MOST_RETRIED = 3
 _NAME, _EXPERIMENT, _STATUS, _SITE = 1, 2, 3, 4
 
 
@@ -188,6 +190,11 @@ def _attempt_story(state: RunState, attempt: Attempt, width: int) -> Iterator[st
         counts = state.folder.task_counts(attempt.number)
         if counts.total:
             lines.append(f"Tasks: {counts.done:,} of {counts.total:,} done, {counts.failed:,} failed")
+        retried = state.folder.progress(attempt.number).retried
+        lines += (
+            [f"Tried again on another node: {text.count(sum(retried.values()), 'error')}"] if retried else []
+        )
+        lines += [f"{number:,} x {error}" for error, number in islice(retried.items(), _MOST_RETRIED)]
         if counts.saved or counts.reused:
             lines.append(f"Results: {counts.saved:,} saved, {counts.reused:,} reused")
         autosave = state.folder.autosave_summary(attempt.number)

@@ -206,7 +206,8 @@ def resume(folder: RunFolder, wish: Resumption) -> tuple[RunState, list[str]]:
             if new:
                 record_mistakes(folder, journal, new.mistakes, number, version)
                 notes += ["Today's code is frozen.", *new.notes]
-            Booker(folder, journal, finder).book_now()
+            (booker := Booker(folder, journal, finder)).book_now()
+            notes += booker.notes
         except (Refused, BadInput):
             journal.retract()
             _store_request(folder, before)

@@ -1,5 +1,7 @@
 """Removes a finished run, and keeps what the user's script wrote in it."""
 
+import mmap
+import re
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
@@ -57,9 +59,23 @@ def still_awaited(state_directory: Path) -> dict[str, str]:
             if (history := run.history()).status in LIVE:
                 awaited |= dict.fromkeys(run.record.after, f"run {run.id} follows it")
                 if not run.record.remote:
+                    awaited |= dict.fromkeys(
+                        _runs_held_by(run), f"run {run.id} has it in its function or arguments"
+                    )
                     writers = changes.writers(run, history) - awaited.keys()
                     awaited |= dict.fromkeys(writers, f"run {run.id} is to read a file that it wrote")
     return awaited
+
+
+def _runs_held_by(run: RunFolder) -> set[str]:
+    """A ``Run`` is pickled as its folder's path."""
+    found = set()
+    for path in (
+        [run.arguments_file, *run.code_versions.glob("*/call/*.pickle")] if run.record.function else ()
+    ):
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+            found |= {run_id.decode() for run_id in re.findall(rb"/runs/([0-9a-f]{8})", content)}
+    return found
 
 
 def finished_before(runs: Iterable[RunState], moment: float) -> list[RunState]:
@@ -83,6 +99,11 @@ def remove_folder(folder: RunFolder, first: Callable[[], None] = lambda: None) -
         if folder.history().status in LIVE:
             raise Refused(f"Run {folder.id} has just been resumed, and stays.")
         first()
+        is_followed = any(folder.id in run.record.after for run in scan(folder.state_directory))
+        if is_followed and folder.history().status is Status.COMPLETED:
+            completed = StatePaths(folder.state_directory).completed
+            completed.mkdir(mode=0o700, exist_ok=True)
+            (completed / folder.id).touch()
         theirs = users_files(folder)
         if theirs:
             kept.parent.mkdir(mode=0o700, exist_ok=True)

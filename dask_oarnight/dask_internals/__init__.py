@@ -3,6 +3,7 @@
 Importing this module imports no Dask. ``tests/night/test_dask_internals.py`` tries each part and each fallback.
 """
 
+import asyncio
 import inspect
 import pickle
 import re
@@ -10,7 +11,8 @@ import sys
 import threading
 import types
 import warnings
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable
+from contextlib import suppress
 from functools import wraps
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
     from dask.typing import Key
     from distributed import Client, Nanny, Scheduler, SpecCluster, Worker, WorkerPlugin
     from distributed.core import rpc
-    from distributed.scheduler import TaskState
+    from distributed.scheduler import TaskState, WorkerState
     from tornado.routing import Router
 
 # The warnings that this process has given.
@@ -28,6 +30,7 @@ fallbacks: list[str] = []
 AUTOSAVE_OFF = "autosave is off: each attempt starts its tasks again"
 _CONNECT_TIMEOUT = "Timed out trying to connect"
 _TAKE_WORKERS = ("broadcast", "scatter", "replicate", "rebalance", "retire_workers", "ncores", "has_what")
+_FIRE_AND_FORGET = "fire-and-forget"
 _TASK_RUNNER = "dask._task_spec"
 # Recent versions put the worker's name first.
 _THREAD_NAME = re.compile(r"(.*-)?Dask-|IO loop")
@@ -275,8 +278,14 @@ def permitted_workers(scheduler: "Scheduler", task: "TaskState", addresses: set[
     return addresses if is_only_a_wish and not preferred else preferred
 
 
-def retry_failures(scheduler: "Scheduler", should_retry: Callable[["TaskState", str, str], bool]) -> bool:
-    """Before Dask hears of a failure, ask with the task, the worker's address and the error's text."""
+def retry_failures(
+    scheduler: "Scheduler",
+    should_retry: Callable[["TaskState", str, str, BaseException | None], bool | Awaitable[bool]],
+) -> bool:
+    """Before Dask hears of a failure, ask with the task, the worker's address, and the error as text and as it is.
+
+    Until an answer that must be awaited has come, the task counts as running.
+    """
     from distributed.scheduler import TaskState
 
     stock: Any = getattr(scheduler, "stream_handlers", {}).get("task-erred")
@@ -287,16 +296,71 @@ def retry_failures(scheduler: "Scheduler", should_retry: Callable[["TaskState", 
     is_told = _mentions(scheduler.remove_worker, "processing-tasks")
     _check(is_told, "a task whose worker died may be tried on the same node")
 
-    def on_task_erred(key: "Key", **message: Any) -> Any:
+    held: set[asyncio.Future[None]] = set()
+
+    def current(key: "Key", message: dict[str, Any]) -> "TaskState | None":
         task = scheduler.tasks.get(key)
         is_current = task and task.state == "processing" and task.run_id == message.get("run_id")
-        worker, error = message.get("worker", ""), str(message.get("exception_text"))
-        if is_current and not task.actor and should_retry(task, worker, error):
+        return task if is_current and not task.actor else None
+
+    def pass_on(key: "Key", message: dict[str, Any], is_retried: object) -> None:
+        if is_retried and (task := current(key, message)):
             task.retries += 1
-        return stock(key=key, **message)
+        stock(key=key, **message)
+
+    async def pass_on_later(key: "Key", message: dict[str, Any], answer: Awaitable[bool]) -> None:
+        (is_retried,) = await asyncio.gather(answer, return_exceptions=True)
+        # Else its worker has gone meanwhile, and Dask has placed it again.
+        if current(key, message):
+            pass_on(key, message, is_retried is True)
+
+    def on_task_erred(key: "Key", **message: Any) -> None:
+        task, worker, text = (
+            current(key, message),
+            message.get("worker", ""),
+            str(message.get("exception_text")),
+        )
+        answer = task and should_retry(task, worker, text, _sent_error(message.get("exception")))
+        if inspect.isawaitable(answer):
+            held.add(waiting := asyncio.ensure_future(pass_on_later(key, message, answer)))
+            waiting.add_done_callback(held.discard)
+        else:
+            pass_on(key, message, answer)
 
     scheduler.stream_handlers["task-erred"] = on_task_erred
     return True
+
+
+def _sent_error(sent: Any) -> BaseException | None:
+    from distributed.protocol import Serialized, deserialize
+
+    with suppress(Exception):  # Its class cannot be imported here.
+        error = deserialize(sent.header, sent.frames) if isinstance(sent, Serialized) else pickle.loads(sent)
+        return error if isinstance(error, BaseException) else None
+    return None
+
+
+def free_name(scheduler: "Scheduler", worker: "WorkerState") -> bool:
+    """Let another worker join under this one's name, while it is still there."""
+    if not _check(
+        worker.name in getattr(scheduler, "aliases", ()), "a worker that stays paused is not replaced"
+    ):
+        return False
+    # The part before the last dash is still the node.
+    worker.name, name = f"{worker.name}.{id(worker):x}", worker.name
+    scheduler.aliases[worker.name] = scheduler.aliases.pop(name)
+    return True
+
+
+def fired_and_forgotten(scheduler: "Scheduler") -> list["TaskState"]:
+    owner: Any = getattr(scheduler, "clients", {}).get(_FIRE_AND_FORGET)
+    is_there = _check(_has(owner, "wants_what"), "tasks given to fire_and_forget are not waited for")
+    return list(owner.wants_what) if is_there else []
+
+
+def has_outside_clients(scheduler: "Scheduler") -> bool:
+    """Other than those that tasks have made."""
+    return any("-worker-" not in name for name in getattr(scheduler, "client_comms", ()))
 
 
 def fail_task(scheduler: "Scheduler", task: "TaskState", address: str, error: Exception) -> None:

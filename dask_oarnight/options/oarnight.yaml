@@ -37,7 +37,8 @@ jobqueue:
     stall-warning: 1800
     task-timeout: null
     stop-margin: null
-    retry-elsewhere: 2
+    retry-elsewhere: null
+    log-limit: 500000000
     health-check: null
     stage-in: []
     stage-out: []

@@ -88,9 +88,11 @@ class Request:
     )
     task_timeout: int | None = _option(values.limit, "End a task that runs longer; it then fails.")
     stop_margin: int | None = _option(values.seconds, "How long before the end the clean stop begins.")
-    retry_elsewhere: int = _option(
-        values.whole(0, _MOST_TRIES), "How many other nodes a failed task tries.", 2
+    retry_elsewhere: int | None = _option(
+        values.whole(0, _MOST_TRIES),
+        "How many other nodes a task tries after any error. Default: 2, after the machine's faults alone.",
     )
+    log_limit: int = _option(values.disk_size, "The most disk that an attempt's logs may use.", 500 * 10**6)
     health_check: str | None = _option(values.free_text, "Shell command; a node where it fails gets no work.")
     stage_in: tuple[str, ...] = _option(
         values.each(values.one_line), "Path to copy into each node's scratch.", ()

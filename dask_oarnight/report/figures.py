@@ -35,6 +35,7 @@ class Figures:
     metrics: Metrics
     counts: TaskCounts
     autosave: AutosaveSummary = field(default_factory=AutosaveSummary)
+    retried: dict[str, int] = field(default_factory=dict)
 
     @property
     def start(self) -> float:
@@ -69,6 +70,7 @@ def collect(state: RunState) -> list[Figures]:
             typed_json.load(Metrics, files.read_json(folder.metrics(attempt.number))),
             folder.task_counts(attempt.number),
             folder.autosave_summary(attempt.number),
+            folder.progress(attempt.number).retried,
         )
         for attempt in state.history.attempts
         if attempt.hosts

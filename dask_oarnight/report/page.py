@@ -1,6 +1,7 @@
 """Puts the report together."""
 
 import time
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import tzinfo
@@ -38,6 +39,7 @@ def render(state: RunState, with_charts: bool = True) -> str:
         "moment": lambda epoch: text.moment(epoch, folder.zone),
         "duration": text.duration,
         "number": "{:,}".format,
+        "size": text.size,
         "shell": text.shell_line,
     }
     template = environment.from_string(Path(__file__).with_name("page.html").read_text())
@@ -50,6 +52,7 @@ def render(state: RunState, with_charts: bool = True) -> str:
         figures={figures.attempt.number: figures for figures in attempts},
         charts=_charts(attempts, folder.zone) if attempts and with_charts else {},
         errors=_errors(attempts),
+        retried=sum((Counter(figures.retried) for figures in attempts), Counter[str]()).most_common(),
         snapshots={version: Snapshot(folder.code(version)) for version in versions},
         advice=list(advice(state, attempts)),
         now=time.time(),

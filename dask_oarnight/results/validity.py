@@ -12,7 +12,7 @@ from dask_oarnight.results.modules import Modules
 from dask_oarnight.results.places import Places
 from dask_oarnight.results.receipt import Cover, FileEntry, FolderEntry, Receipt, Use
 from dask_oarnight.results.stamps import ListingCache, Stamp
-from dask_oarnight.runs import files
+from dask_oarnight.runs import files, placing
 from dask_oarnight.runs.past import Past
 
 _STAGED_USES = (Use.STAGED, Use.STAGED_LOG, Use.STAGED_UNSEEN)
@@ -94,7 +94,10 @@ class Validity:
         """Whether a file for ``stage_out`` has come home, or is on this node and yet to."""
         if attempt == self._past.attempt and _is_copy(os.path.join(self.places.scratch, file.path), file):
             return True
-        target = Path(self.places.home, file.path)
+        top, *rest = Path(file.path).parts
+        beside = placing.beside(Path(self.places.home, top), os.path.basename(self.places.run))
+        is_beside = rest and beside.is_dir()
+        target = beside.joinpath(*rest) if is_beside else Path(self.places.home, file.path)
         if _is_copy(str(target), file):
             return True
         # Where the name was taken, the file got a longer one.

@@ -19,6 +19,7 @@ from dask_oarnight.runs.events import (
     Queued,
     Restarted,
     Resumed,
+    Staged,
     Started,
     Submitting,
     Updated,
@@ -48,6 +49,7 @@ _ALL: dict[type[Event], str] = {
     Held: "holds",
     Restarted: "restarts",
     Alert: "alerts",
+    Staged: "staged",
 }
 
 
@@ -74,6 +76,7 @@ class Attempt:
     holds: list[Held] = field(default_factory=list)
     restarts: list[Restarted] = field(default_factory=list)
     alerts: list[Alert] = field(default_factory=list)
+    staged: list[Staged] = field(default_factory=list)
     submissions: int = 0
 
     @classmethod
@@ -94,6 +97,10 @@ class Attempt:
         attempt.notes = [event.text for event in events if isinstance(event, Note)]
         attempt.submissions = sum(isinstance(event, Submitting) for event in events)
         return attempt
+
+    def has_lost_files(self, host: str) -> bool:
+        """Of an attempt that is over: whether what that node had for ``stage_out`` may not have come home."""
+        return bool(self.started and self.started.stages_out) and all(e.host != host for e in self.staged)
 
     @property
     def outcome(self) -> Outcome | None:

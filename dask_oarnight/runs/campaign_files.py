@@ -20,7 +20,7 @@ def journals(run: RunPaths) -> Path:
 
 
 def done_mark(run: RunPaths, number: int) -> Path:
-    """A link whose target is JSON: the ``node``, ``exit_code`` and ``duration`` of the try that succeeded."""
+    """A link whose target is JSON: the ``attempt``, ``node``, ``exit_code`` and ``duration`` of the try that succeeded."""
     return Path(f"{run}/campaign/done/{number // _PER_FOLDER}/{number}")
 
 

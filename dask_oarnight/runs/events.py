@@ -16,6 +16,8 @@ BORROWED = "borrowed"
 # not started (our launch failed), broken (no worker starts) and lost.
 Trouble = Literal["unreachable", "unhealthy", "faulty", "not started", "broken", "lost"]
 
+Cause = Literal["", "memory", "disk", "stall", "stage_out"]
+
 _KINDS: dict[str, type["Event"]] = {}
 
 
@@ -57,6 +59,8 @@ class Queued(Event, kind="queued"):
     not_before: float | None = None
     expires: float | None = None
     start: float | None = None
+    # The end of that plan. A booker that comes later costs the run its window.
+    end: float | None = None
     # When the site will take the job.
     opens: float = 0
     # The job that it waits to take over.
@@ -143,6 +147,8 @@ class Started(Event, kind="started"):
     details: dict[str, list[str]] = field(default_factory=dict)
     # The version of the code that it runs. Earlier releases did not say.
     code: int | None = None
+    # Whether each node that brings its files home will be recorded.
+    stages_out: bool = False
 
 
 @dataclass(kw_only=True)
@@ -175,6 +181,13 @@ class NodeFailed(Event, kind="node"):
 
 
 @dataclass(kw_only=True)
+class Staged(Event, kind="staged"):
+    """All that ``stage_out`` names on that node is home."""
+
+    host: str
+
+
+@dataclass(kw_only=True)
 class Note(Event, kind="note"):
     """A warning for the user."""
 
@@ -204,6 +217,8 @@ class Outcome(Event):
     stalled: bool = False
     # At a time-out: for how many seconds the oldest unfinished task had run.
     longest_task: float = 0
+    # What the advice should be about, if it is neither time nor the code.
+    cause: Cause = ""
 
 
 @dataclass(kw_only=True)

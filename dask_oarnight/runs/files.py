@@ -1,5 +1,6 @@
 """File operations that are safe on NFS, without ``flock``."""
 
+import errno
 import json
 import os
 from collections.abc import Iterator
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import IO, Any
 
 HOST = os.uname().nodename
+# Enough for a launch.
+_ROOM = 2**16
 
 
 def private_opener(path: str, flags: int) -> int:
@@ -64,6 +67,27 @@ def tail(path: Path, lines: int) -> str:
             return "\n".join(file.read().decode(errors="replace").rstrip().splitlines()[-lines:])
     except OSError:
         return ""
+
+
+def is_lack_of_room(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def lack_of_room(directory: str | Path) -> OSError | None:
+    """By writing, since a quota does not show in the free space."""
+    import tempfile
+
+    try:
+        with tempfile.NamedTemporaryFile(dir=directory, prefix=".oarnight-") as probe:
+            probe.write(bytes(_ROOM))
+    except OSError as error:
+        return error if is_lack_of_room(error) else None
+    return None
+
+
+def no_room(place: str | Path, error: OSError) -> str:
+    what = "quota" if error.errno == errno.EDQUOT else "disk"
+    return f"The {what} was full at {place} ({error.strerror})."
 
 
 def first_to_mark(path: Path, owner: str = HOST) -> bool:

@@ -13,24 +13,23 @@ from pathlib import Path
 
 from dask_oarnight import text
 from dask_oarnight.options.request import Request
-from dask_oarnight.runs import files
+from dask_oarnight.runs import files, prologue_errors
 from dask_oarnight.runs.paths import RunPaths
 
 _OF_THE_LOGIN = re.compile(
     r"SSH_(AUTH_SOCK|AGENT_PID|CLIENT|CONNECTION|TTY|ORIGINAL_COMMAND|USER_AUTH)|SUDO_(USER|UID|GID|COMMAND|HOME)"
-    r"|GPG_(TTY|AGENT_INFO)|TMUX(_PANE)?|STY|TERM|(DBUS_SESSION|VSCODE|XDG_SESSION|_?OARNIGHT)_.*"
+    r"|GPG_(TTY|AGENT_INFO)|TMUX(_PANE)?|STY|TERM|(DBUS_SESSION|VSCODE|XDG_SESSION|SRUN|_?OARNIGHT)_.*"
     r"|DISPLAY|WAYLAND_DISPLAY|XAUTHORITY|XDG_RUNTIME_DIR|KRB5CCNAME|TMPDIR|DASK_SCHEDULER_ADDRESS"
     r"|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|_|PWD|OLDPWD|SHLVL|SHELLOPTS|BASHOPTS"
 )
 # The variables of each batch system, after the one that tells its jobs.
 _OF_A_JOB = {
     "OAR_JOB_ID": ("OAR_", "OARDO_"),
-    "SLURM_JOB_ID": ("SLURM_", "SLURMD_", "SRUN_"),
+    "SLURM_JOB_ID": ("SLURM_", "SLURMD_"),
     "PBS_JOBID": ("PBS_",),
 }
-_BATCH_PREFIXES = tuple(prefix for prefixes in _OF_A_JOB.values() for prefix in prefixes)
-# Those that a shell can be given. It keeps some names for itself.
-_EXPORTABLE = re.compile(r"(?!(UID|EUID|PPID|IFS|OPTIND)$)[A-Za-z_]\w*", re.ASCII)
+# Those that the launcher's shell is given. It keeps some names for itself.
+_EXPORTABLE = re.compile(r"(?!(UID|EUID|PPID|IFS|OPTIND)$|(OAR|OARDO|SLURMD?|PBS)_)[A-Za-z_]\w*", re.ASCII)
 
 # Dask's nannies give these to their workers, and only a new interpreter heeds them.
 AGENT_DEFAULTS = {"PYTHONHASHSEED": "6640", "MALLOC_TRIM_THRESHOLD_": "65536"}
@@ -64,7 +63,7 @@ esac
 # Python puts its current folder first on sys.path, where the user's live modules must not be.
 _PROLOGUE = """\
 {functions}oarnight_prologue() {{
-:
+{trap}
 {lines}
 }}
 oarnight_prologue
@@ -99,12 +98,6 @@ def _describes_the_login(name: str, value: str) -> bool:
     return is_of_a_job or bool(_OF_THE_LOGIN.fullmatch(name))
 
 
-def _export(name: str, value: str) -> str:
-    """What the batch system gives the job wins."""
-    line = f"export {name}={shlex.quote(value)}\n"
-    return f'[ -n "${{{name}+set}}" ] || {line}' if name.startswith(_BATCH_PREFIXES) else line
-
-
 def prologue_shell(request: Request) -> list[str]:
     return request.shebang[2:].split() if request.job_script_prologue else ["/bin/sh"]
 
@@ -126,14 +119,15 @@ def python_command(request: Request) -> list[str]:
 
 
 def prologue(request: Request, run: Path, environment: Mapping[str, str]) -> str:
-    functions = ""
+    functions, trap = "", ":"
     if any(word.endswith("bash") for word in prologue_shell(request)):
+        trap = prologue_errors.TRAP
         # "module" is such a function, and plain sh drops them from the environment.
         for variable, body in environment.items():
             if match := re.fullmatch(r"BASH_FUNC_(\w+)(?:%%|\(\))", variable):
                 functions += f"{match[1]} {body}\n"
     lines = "\n".join(request.job_script_prologue)
-    return _PROLOGUE.format(functions=functions, lines=lines, run=shlex.quote(str(run)))
+    return _PROLOGUE.format(functions=functions, trap=trap, lines=lines, run=shlex.quote(str(run)))
 
 
 def write(draft: RunPaths, run: Path, request: Request, directory: str) -> None:
@@ -161,8 +155,11 @@ def write(draft: RunPaths, run: Path, request: Request, directory: str) -> None:
         ),
         shell=shlex.join(prologue_shell(request)),
     )
+    # Only the user's code gets these. Those of a batch system would steer our own launch, and the job's win.
     odd = {name: value for name, value in kept.items() if not _EXPORTABLE.fullmatch(name)}
-    exports = "".join(_export(name, value) for name, value in kept.items() if name not in odd)
+    exports = "".join(
+        f"export {name}={shlex.quote(value)}\n" for name, value in kept.items() if name not in odd
+    )
     files.publish_json(draft.odd_variables, odd)
     # PBS sets it, and a GPU worker would take that for the user's choice.
     reset = "unset OMP_NUM_THREADS\n" if request.gpus else ""

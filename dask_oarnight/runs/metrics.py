@@ -29,6 +29,8 @@ class Metrics:
     reused: int = 0
     # The largest share of its limit that a worker used.
     peak_memory: float = 0
+    # By node, in bytes: the most that its workers used together, and their limits together.
+    peaks: dict[str, tuple[int, int]] = field(default_factory=dict)
 
     @property
     def gpus(self) -> list[str]:

@@ -7,6 +7,11 @@ from pathlib import Path
 MANIFEST = "manifest.json"
 
 
+def log_tail(log: Path) -> Path:
+    """The latest end of a log that has reached its limit, while its process runs."""
+    return log.with_suffix(".tail")
+
+
 class StatePaths:
     """The state directory."""
 
@@ -20,6 +25,10 @@ class StatePaths:
         self.starts = root / "starts"
         # The users' files from runs that were removed.
         self.kept = root / "kept"
+        # A mark for each completed run that was removed while others named it in ``after``.
+        self.completed = root / "completed"
+        # By a digest of its name: a file as old as the last booking that was refused.
+        self.refused = root / "refused"
         # At a site: what each run brought from the user's machine.
         self.work = root / "work"
         # Our own scripts, which are booked like the user's.
@@ -93,6 +102,8 @@ class RunPaths:
     code_versions = _Entry("code")
     results = _Entry("results")
     campaign = _Entry("campaign")
+    # For stage_out: a mark for each folder at the top of scratch, and the files that were put among others.
+    placed = _Entry("placed")
     report = _Entry("report.html")
     # In a mirror: what was sent to the site, and what has come back.
     order = _Entry("order.json")

@@ -73,6 +73,8 @@ def _look_at(path: Path, now: float) -> Predecessor | None:
         files.see_new_files(folder.events)
         history = folder.history()
     except DamagedRun as error:
+        if not path.exists() and (StatePaths(path.parent.parent).completed / path.name).exists():
+            return None
         return Predecessor(path.name, Stage.UNREADABLE, f"It waits for run {path.name}. {error}")
     status, attempt = history.status, history.current
     run = f"run {folder.id} ({folder.record.name})"

@@ -23,3 +23,5 @@ class Progress(TaskCounts):
     kinds: dict[str, tuple[int, int]] = field(default_factory=dict)
     # By NODE:GPU, the latest percentages of time at work, if the card tells it, and of memory in use.
     gpus: dict[str, tuple[int | None, int]] = field(default_factory=dict)
+    # By the error's text: how many times it had a task try another node.
+    retried: dict[str, int] = field(default_factory=dict)

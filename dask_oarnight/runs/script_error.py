@@ -15,9 +15,12 @@ class ScriptError:
     summary: str
     traceback: str = ""
 
-    def write(self, run: RunPaths, attempt: int) -> None:
+    def write(self, run: RunPaths, attempt: int) -> bool:
+        """Returns whether it could."""
         with suppress(OSError):  # The script's exit status still says that it failed.
             files.publish_json(run.script_error(attempt), vars(self))
+            return True
+        return False
 
     @classmethod
     def read(cls, run: RunPaths, attempt: int) -> "ScriptError | None":

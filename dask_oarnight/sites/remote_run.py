@@ -184,7 +184,8 @@ class RemoteRun(RunControl):
         if self.folder.record.function and self.bring_outcome().status is Status.COMPLETED:
             yield f"The function's value is here: Run.get({self.folder.id!r}).result()"
         number = 0
-        for number, line in enumerate(fetching.fetch(self.folder), 1):
+        for line, is_file in fetching.fetch(self.folder):
+            number += is_file
             if number <= _MOST_FILES_NAMED:
                 yield line
         site = self.folder.record.site

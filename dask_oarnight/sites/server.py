@@ -223,6 +223,8 @@ class Site:
         return True
 
     def remove(self, run_id: str) -> str | None:
+        if reason := removal.still_awaited(self._state).get(run_id):
+            raise Refused(f"Run {run_id} stays: {reason}.")
         kept = removal.remove(find(self._state, run_id)) if self._has(run_id) else []
         places = [*kept, str(self._paths.work / run_id)]
         return ", ".join(filter(os.path.exists, places)) or None

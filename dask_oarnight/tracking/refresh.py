@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from dask_oarnight import text
 from dask_oarnight.backends.base import Job
 from dask_oarnight.errors import DamagedRun, OARNightError
-from dask_oarnight.runs import files
+from dask_oarnight.runs import files, prologue_errors
 from dask_oarnight.runs.claims import Claimed
 from dask_oarnight.runs.events import Note, Vanished
 from dask_oarnight.runs.folder import RunFolder
@@ -145,7 +145,7 @@ def _close(state: RunState, job: Job) -> None:
         ending.status, ending.reason = Status.FAILED, hold.reason
         ending.exit_code, ending.traceback = hold.exit_code, hold.traceback
     elif job.status is Status.FAILED:
-        _explain_launch_failure(folder, ending)
+        _explain_launch_failure(folder, ending, state.may_write)
     if attempt.started:
         # Loaded only now, to keep "status" quick.
         from dask_oarnight.runs import progress_check
@@ -157,17 +157,23 @@ def _close(state: RunState, job: Job) -> None:
         notes = progress_check.closing_notes(folder, attempt.number)
         if folder.request.stage_out:
             notes.append(
-                f"stage_out: files of attempt {attempt.number} may be missing, since its job was killed."
+                f"stage_out: files of attempt {attempt.number} may be missing, since its job was killed. "
+                f"Where a folder's name was taken, they are beside it, with {folder.id} in the name."
             )
         for note in notes:
             state.conclude(Note(attempt=attempt.number, text=note))
     state.conclude(ending)
 
 
-def _explain_launch_failure(folder: RunFolder, ending: Vanished) -> None:
+def _explain_launch_failure(folder: RunFolder, ending: Vanished, may_write: bool) -> None:
     files.see_new_files(folder.logs(ending.attempt))
     own_log, batch_log = (folder.log(ending.attempt, writer) for writer in ("supervisor", "batch"))
-    if output := files.tail(own_log, 15) or files.tail(batch_log, 15):
+    output = files.tail(own_log, 15) or files.tail(batch_log, 15)
+    if failed_lines := prologue_errors.read(folder, own_log):
+        ending.reason = " ".join([str(ending.reason), *failed_lines])
+    if may_write and (error := files.lack_of_room(folder.path)):
+        ending.reason, ending.cause = f"{ending.reason} {files.no_room(folder.path, error)}", "disk"
+    if output:
         ending.reason, ending.traceback = f"{ending.reason} Its last words: {output.splitlines()[-1]}", output
     elif not own_log.exists():
         ending.reason = (

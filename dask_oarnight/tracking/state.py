@@ -93,6 +93,7 @@ class RunState:
                     "end": text.iso(end, zone),
                     "nodes": attempt.hosts,
                     "tasks": asdict(folder.task_counts(attempt.number)),
+                    "retried": folder.progress(attempt.number).retried,
                     **(attempt.started.details if attempt.started else {}),
                 }
             )

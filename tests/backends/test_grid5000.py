@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support.grid5000 import Server, node
 
-from dask_oarnight.backends.base import Busy, OverLimit, Submission, Window
+from dask_oarnight.backends.base import Busy, Submission, TooManyReservations, Window
 from dask_oarnight.backends.grid5000 import Grid5000Backend, translation
 from dask_oarnight.backends.oar import OarBackend
 from dask_oarnight.backends.oar.api import Unauthorized
@@ -82,7 +82,7 @@ def test_a_granted_reservation(api, backend):
 
 OAR_REFUSALS = [
     ("post-refused-busy", Busy, "could run at 2026-12-29 08:56:01"),
-    ("post-refused-admission-rule", OverLimit, "more than 2"),
+    ("post-refused-admission-rule", TooManyReservations, "more than 2"),
     ("post-refused-past", Refused, "too old"),
     ("post-refused-too-many-nodes", Refused, "not enough resources"),
     ("post-bad-property", Refused, "nosuch"),

@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from dask_oarnight.backends import oar
-from dask_oarnight.backends.base import Busy, OverLimit, Submission, Window
+from dask_oarnight.backends.base import Busy, Submission, TooManyReservations, Window
 from dask_oarnight.backends.oar import commands, parsing
 from dask_oarnight.errors import BadInput, Refused
 from dask_oarnight.options import config
@@ -95,13 +95,13 @@ def test_oar_3_grants():
     [
         ("oar3/oarsub-reservation-rejected", Busy, "REJECTED"),
         ("oar3/oarsub-reservation-too-many-nodes", Refused, "not enough resources"),
-        ("oar3/oarsub-admission-limit-rule-fixed", OverLimit, "cannot have more than"),
+        ("oar3/oarsub-admission-limit-rule-fixed", TooManyReservations, "cannot have more than"),
         ("oar3/oarsub-admission-type-night", Refused, "night"),
         ("oar3/oarsub-bad-property", Refused, "nosuch"),
         ("oar-2.5.10/oarsub-refused-busy.txt", Busy, "could run at 2026-12-29 08:56:01"),
         ("oar-2.5.10/oarsub-refused-past.txt", Refused, "too old"),
         ("oar-2.5.10/oarsub-refused-too-many-nodes.txt", Refused, "not enough resources"),
-        ("oar-2.5.10/oarsub-refused-admission-rule.txt", OverLimit, "more than 2 waiting"),
+        ("oar-2.5.10/oarsub-refused-admission-rule.txt", TooManyReservations, "more than 2 waiting"),
         ("oar-2.5.10/oarsub-bad-queue.txt", Refused, "queue 'nosuch' does not exist"),
         ("oar-2.5.10/oarsub-bad-property.txt", Refused, "nosuch"),
     ],

@@ -256,3 +256,39 @@ def test_deploy_leaves_the_followers_of_a_failed_run_alone(simulated):
     simulated.pass_time(72 * HOUR)
     backlog.deploy(simulated.state, [])
     assert (second.history().status, simulated.system.live()) == ("QUEUED", [])
+
+
+def test_each_stage_that_ends_early_moves_only_the_next(site):
+    runs = chain(site, 12, reservation="now")
+    for run in runs:
+        play(site, run, lasting=20)
+    assert statuses(runs) == ["COMPLETED"] * 12
+    assert sum(len(run.history().withdrawn(1)) for run in runs) == 11
+
+
+def test_a_name_never_binds_to_an_old_run_by_mistake(site):
+    old = site.book(name="prepare")
+    play(site, old, lasting=20)
+    site.submit("--dry-run", "--after", "prepare")
+
+    site.submit("--name", "prepare", "--nodes", "none", code=2)
+    assert "A later booking of that name was refused" in site.submit("--after", "prepare", code=2).stderr
+    site.submit("--dry-run", "--after", old.id)
+
+
+def test_a_name_of_a_run_that_ended_long_ago_is_refused(site):
+    old = site.book(name="prepare")
+    play(site, old, lasting=20)
+    site.pass_time(24 * HOUR)
+    assert f"run {old.id}, which ended 24 h ago" in site.submit("--after", "prepare", code=2).stderr
+    site.submit("--after", old.id)
+
+
+def test_a_follower_is_resumed_after_its_completed_predecessor_was_cleaned(site):
+    first, second = chain(site, 2)
+    play(site, first)
+    site.oarnight("cancel", second.id)
+    site.oarnight("clean", "--yes", first.id)
+    site.oarnight("resume", second.id)
+    play(site, second)
+    assert statuses([second]) == ["COMPLETED"]

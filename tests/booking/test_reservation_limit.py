@@ -45,3 +45,47 @@ def test_deploy_leaves_a_run_queued_until_there_is_room(site):
     site.system.oardel("1")
     backlog.deploy(site.state, [])
     assert folder.history().status == "BOOKED"
+
+
+def night(site, day, *flags):
+    return site.json("submit", "--no-snapshot", "--reservation", f"{day} night", *flags, site.script)["id"]
+
+
+def test_the_nearest_night_keeps_the_reservation(site):
+    runs = [night(site, day) for day in ("wednesday", "thursday", "friday")]
+    site.oarnight("cancel", runs[0])
+    site.oarnight("deploy")
+    receipt = site.oarnight("resume", runs[0]).stdout
+    assert receipt.startswith("Booked")
+    assert f"Run {runs[2]} gave up its later reservation" in receipt
+    folders = own_runs(site.state)
+    assert [folder.history().status for folder in folders] == ["BOOKED", "BOOKED", "QUEUED"]
+
+    for days, folder in enumerate(folders, 1):
+        booked = folder.history().current.booked
+        assert booked.start == site.moment(days, 19).timestamp()
+        site.now = booked.start
+        assert site.start(folder, job := site.system.jobs[booked.job_id])
+        site.end(folder, job, "COMPLETED")
+
+
+def test_a_booker_that_comes_too_late_is_not_named(site, monkeypatch):
+    runs = [night(site, day) for day in ("wednesday", "thursday", "friday")]
+    site.oarnight("cancel", runs[0])
+    site.oarnight("deploy")
+    monkeypatch.setattr("dask_oarnight.booking.giving_back._LEAST_LEAD", float("inf"))
+    receipt = site.oarnight("resume", runs[0]).stdout
+    assert "NOTHING WILL BOOK THIS RUN" in receipt
+    assert "Booked by" not in receipt
+
+
+def test_the_backlog_is_booked_from_the_nearest_night(site):
+    for name in ("mine", "mine too"):
+        site.system.oarsub("--name", name, "-r", "2027-02-01 19:00:00", "-l", "nodes=1,walltime=1:00:00")
+    friday, wednesday = night(site, "friday"), night(site, "wednesday")
+    site.system.oardel("1")
+    assert {run["id"]: run["status"] for run in site.json("deploy")} == {
+        wednesday: "BOOKED",
+        friday: "QUEUED",
+    }
+    assert len(site.system.jobs) == 3

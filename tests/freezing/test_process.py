@@ -73,7 +73,7 @@ def test_only_the_logins_variables_are_dropped(tmp_path, monkeypatch, by_day, in
     output = subprocess.check_output(
         ["/bin/sh", "-c", f". {paths.environment}; env"], env=in_the_job, text=True
     )
-    at_night = dict(line.split("=", 1) for line in output.splitlines())
+    at_night = files.read_json(paths.odd_variables) | dict(line.split("=", 1) for line in output.splitlines())
     assert {name: value for name, value in at_night.items() if name in by_day} == expected
 
 

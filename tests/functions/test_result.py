@@ -274,3 +274,11 @@ def test_an_error_with_a_constructor_of_its_own_is_raised_again(notebook, base, 
     with pytest.raises(notebook["Own"], match=re.escape(words)) as caught:
         notebook.night(notebook.book("f")).result()
     assert caught.value.year == 3
+
+
+def test_clean_keeps_a_run_that_a_booked_function_holds(notebook):
+    notebook("def one(): return 1\ndef more(run): return run.result() + 1")
+    first = vars(sys.modules["__main__"])["first"] = notebook.night(notebook.book("one"))
+    second = notebook.book("more", "[first]")
+    assert f"run {second.id} has it" in notebook.cluster.oarnight("clean", "--yes", first.id).stderr
+    assert notebook.night(second).result() == 2

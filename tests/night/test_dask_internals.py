@@ -26,6 +26,7 @@ from dask_oarnight.night.scheduler import dashboard
 from dask_oarnight.night.scheduler.main import workers_of_node
 from dask_oarnight.night.scheduler.reroute import Rerouter
 from dask_oarnight.night.script import attach
+from dask_oarnight.options.request import Request
 
 QUIET = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
 # An object of a Dask that has none of the parts.
@@ -155,7 +156,10 @@ async def test_a_worker_shows_its_tasks_takes_our_ops_and_closes_its_pages():
         (dask_internals.stay_open, "shutdown"),
         (partial(dask_internals.add_plots, prefix="/"), "no plots"),
         (partial(dask_internals.accept_names, look_up=set), "name of a node"),
-        (lambda scheduler: Rerouter(scheduler, 2, print).install(), "another node"),
+        (
+            lambda scheduler: Rerouter(scheduler, Request(retry_elsewhere=2), None, print, print).install(),
+            "another node",
+        ),
         (dask_internals.name_unstarted_cluster, "new_worker_spec"),
         (lambda _: dask_internals.client_being_built(), "waits for ever"),
     ],
@@ -217,7 +221,7 @@ async def test_a_nodes_name_stands_for_its_workers():
 @in_a_loop
 async def test_a_failed_task_is_tried_on_another_node():
     def prepare(scheduler):
-        rerouter = Rerouter(scheduler, 2, print)
+        rerouter = Rerouter(scheduler, Request(retry_elsewhere=2), None, print, print)
         scheduler.add_plugin(rerouter)
         rerouter.install()
 

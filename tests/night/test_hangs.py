@@ -18,6 +18,7 @@ from dask_oarnight.night.scheduler.unplaceable import UnplaceableTasks
 from dask_oarnight.night.supervisor.account import Account, Verdict
 from dask_oarnight.night.supervisor.hangs import describe
 from dask_oarnight.night.supervisor.hold import Hold
+from dask_oarnight.options.request import Request
 from dask_oarnight.runs import events
 from dask_oarnight.runs.states import Status
 from dask_oarnight.runs.update_log import UpdateLog
@@ -66,7 +67,7 @@ async def test_an_overdue_task_fails_like_any_other_and_its_neighbours_lose_noth
 ):
     table, sent = task_table.TaskTable(folder, "a-0"), []
     dask_internals.follow_tasks(worker, table.begin, table.set_thread, table.end)
-    rerouter = Rerouter(scheduler, 2, retire=None)
+    rerouter = Rerouter(scheduler, Request(retry_elsewhere=2), None, None, print)
     rerouter.install()
     scheduler.add_plugin(rerouter)
     for address in scheduler.workers:

@@ -60,7 +60,7 @@ def test_a_node_that_kills_its_workers_is_retired_even_while_it_has_none():
     free = dict.fromkeys(("worker_restrictions", "host_restrictions", "loose_restrictions"))
     tasks = {key: SimpleNamespace(key=key, prefix=SimpleNamespace(name="work"), **free) for key in range(20)}
     scheduler, retired = SimpleNamespace(workers=workers, tasks=tasks, valid_workers=lambda task: None), []
-    rerouter = Rerouter(scheduler, 2, lambda node, reason: retired.append(node))
+    rerouter = Rerouter(scheduler, Request(), None, lambda node, reason: retired.append(node), print)
     rerouter.add_worker(scheduler, "good-0")
     for key in tasks:
         rerouter.add_worker(scheduler, "bad-0")

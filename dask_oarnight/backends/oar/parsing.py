@@ -10,7 +10,16 @@ from datetime import datetime, tzinfo
 from typing import Any
 
 from dask_oarnight.backends import held_jobs
-from dask_oarnight.backends.base import Busy, HeldJob, Job, Node, OverLimit, Unreadable, clock_seconds
+from dask_oarnight.backends.base import (
+    Busy,
+    HeldJob,
+    Job,
+    Node,
+    OverLimit,
+    TooManyReservations,
+    Unreadable,
+    clock_seconds,
+)
 from dask_oarnight.backends.oar.commands import Share
 from dask_oarnight.errors import BackendDown, Refused
 from dask_oarnight.planning.slots import Availability, Host, OwnJob, Range
@@ -65,7 +74,7 @@ def accepted_job(result: subprocess.CompletedProcess[str], site_zone: tzinfo) ->
     if rejected and "too old" not in words:
         raise Busy(message, suggested_start(words, site_zone))
     if "cannot have more than" in words:
-        raise OverLimit(message)
+        raise (TooManyReservations if "reservation" in words else OverLimit)(message)
     said = f"{result.stdout}\n{result.stderr}"
     if rejected or (result.returncode > 0 and _VERDICT.search(said) and not _UNREACHABLE.search(words)):
         raise Refused(message)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -66,6 +67,14 @@ def check(node: str, wanted: int, least: int = 1) -> Findings:
             f"only {len(findings.gpus)} of its {wanted} GPUs answer: {'; '.join(findings.faults)}"
         )
     return findings
+
+
+def check_again(gpus: Sequence[Gpu]) -> None:
+    """While workers use them. Raises ``Unhealthy``. A card that is taken, or full, says nothing."""
+    free = list({gpu.name: gpu for gpu in gpus if not gpu.is_exclusive}.values())
+    faults = _try_all(free, [gpu.name for gpu in free]).faults if free else []
+    if faults := [fault for fault in faults if not re.search("out.?of.?memory", fault, re.IGNORECASE)]:
+        raise Unhealthy("; ".join(faults))
 
 
 def keep_dask_from_bad_cards(findings: Findings) -> None:

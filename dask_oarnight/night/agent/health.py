@@ -15,6 +15,7 @@ from dask_oarnight.options.request import Request
 
 _CHECK_TIMEOUT = 120
 _PROBE_TIMEOUT = 5
+_LONGEST_OUTPUT = 20_000
 
 
 class Unhealthy(Exception):
@@ -57,7 +58,8 @@ def run_epilogue(request: Request, directory: str, node: str, timeout: int) -> l
     except Unhealthy as error:
         return [f"On {node}, {error}"]
     with suppress(OSError):  # A full disk loses only the log.
-        print(output, flush=True)
+        cut = f"oarnight: Only the last {_LONGEST_OUTPUT:,} characters of the epilogue's output are kept.\n"
+        print(cut * (len(output) > _LONGEST_OUTPUT) + output[-_LONGEST_OUTPUT:], flush=True)
     return []
 
 

@@ -7,22 +7,26 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dask_oarnight import dask_internals
+from dask_oarnight.freezing import view
 from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.night.agent import environment, fork_server, gpu_check, health
+from dask_oarnight.night.agent.memory_watch import MemoryWatch
 from dask_oarnight.night.agent.task_watch import TaskWatch
+from dask_oarnight.night.agent.worker_logs import WorkerLogs
 from dask_oarnight.night.common import messages, process
 from dask_oarnight.night.common.gpus import Gpu
 from dask_oarnight.night.common.link import Link
+from dask_oarnight.night.common.placement import Placement
 from dask_oarnight.night.common.plan import Plan, forks_workers, scratch_notes, scratch_path
 from dask_oarnight.night.common.staging import Staging
-from dask_oarnight.runs import files
+from dask_oarnight.runs import events, files, prologue_errors
 from dask_oarnight.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -79,9 +83,11 @@ class _Agent:
     def __init__(self, folder: RunFolder, plan: Plan, node: str, scratch: Path, has_forkserver: bool) -> None:
         self._folder, self._plan, self._node, self._scratch = folder, plan, node, scratch
         self._attempt = int(os.environ[process.ATTEMPT])
-        self._staging = Staging(scratch, node)
+        self._staging = Staging(scratch, node, Placement(folder, self._attempt))
         self._workers: NodeWorkers | None = None
         self._watch: TaskWatch | None = None
+        self._memory: MemoryWatch | None = None
+        self._logs: WorkerLogs | None = None
         self._gpus: list[Gpu] = []
         self._replies: set[asyncio.Task[None]] = set()
         self._checked = self._has_fast_network = False
@@ -89,7 +95,8 @@ class _Agent:
 
     async def serve(self, link: Link) -> None:
         request = self._folder.request
-        for words in scratch_notes(request):
+        own_log = self._folder.log(self._attempt, f"node-{self._node}")
+        for words in (*scratch_notes(request), *prologue_errors.read(self._folder, own_log)):
             link.send(messages.Note(words))
         self._preparation = asyncio.create_task(self._prepare(link))
         orders = asyncio.create_task(self._obey(link))
@@ -101,7 +108,7 @@ class _Agent:
         # Also reached when the supervisor has died: files still go home.
         self._preparation.cancel()
         await self._stop_workers()
-        is_home = self._wrap_up(link)
+        is_home = self._wrap_up(link, is_heard=not orders.cancelled() and orders.result())
         shutil.rmtree(process.worker_directory(), ignore_errors=True)
         script_may_write = orders.cancelled() and self._node == self._plan.control_node
         if is_home and not script_may_write:
@@ -112,34 +119,63 @@ class _Agent:
         if not self._checked:
             os._exit(0)  # A normal exit would wait for the thread that is still checking or copying.
 
-    async def _obey(self, link: Link) -> None:
+    async def _obey(self, link: Link) -> bool:
+        """Returns whether the supervisor is still there."""
         async for message in link:
             match message:
                 case messages.Finish():
-                    return
+                    return True
                 case messages.KeepWorkers(names, enforce, fast) if self._workers:
                     self._workers.uses_fast_network = fast
                     self._workers.keep_up(names, enforce)
                 case messages.Renew():
                     self._preparation = asyncio.create_task(self._renew(link, message, self._preparation))
                 case messages.AskTasks():
-                    reply = asyncio.create_task(self._tell_tasks(link))
-                    self._replies.add(reply)
-                    reply.add_done_callback(self._replies.discard)
-                case messages.KillWorker(worker, pid) if self._workers and self._watch:
+                    self._reply(self._tell_tasks(link))
+                case messages.CheckNode():
+                    self._reply(self._check_again(link))
+                case messages.Relieve(worker) if self._workers:
+                    self._workers.relieve(worker)
+                case messages.Relieved(worker) if self._workers:
+                    self._workers.dismiss(worker)
+                case messages.KillWorker(worker, pid) if self._workers and self._watch and self._memory:
+                    self._memory.spared.add(pid)
                     self._workers.expect_death(worker)
                     self._watch.kill(pid)
+        return False
+
+    def _reply(self, work: Coroutine[Any, Any, None]) -> None:
+        self._replies.add(reply := asyncio.create_task(work))
+        reply.add_done_callback(self._replies.discard)
+
+    async def _check_again(self, link: Link) -> None:
+        def check() -> None:
+            with view.suspended():
+                gpu_check.check_again(self._gpus)
+                if command := self._folder.request.health_check:
+                    health.run_health_check(command, self._plan.directory, self._node)
+
+        problem = ""
+        try:
+            await asyncio.to_thread(check)
+        except health.Unhealthy as error:
+            problem = str(error)
+        finally:
+            link.send(messages.NodeChecked(self._node, problem))
 
     async def _tell_tasks(self, link: Link) -> None:
         link.send(messages.RunningTasks(await asyncio.to_thread(self._watch.running) if self._watch else []))
 
     async def _stop_workers(self) -> None:
-        if self._watch:
+        if self._watch and self._memory:
             self._watch.close()
+            self._memory.close()
         if self._workers:
             await self._workers.close()
+        if self._logs:
+            await asyncio.to_thread(self._logs.close)
 
-    def _wrap_up(self, link: Link) -> bool:
+    def _wrap_up(self, link: Link, is_heard: bool) -> bool:
         """Bring files home and run the epilogue. Returns whether every named file is home."""
         request, home = self._folder.request, Path(self._plan.directory)
 
@@ -155,7 +191,10 @@ class _Agent:
             tell(health.run_epilogue(request, self._plan.directory, self._node, patience))
             delivery = self._staging.bring_home(request.stage_out, home)
             tell(delivery.notes)
-        link.send(messages.Staged(self._staging.unmatched(request.stage_out)))
+        link.send(messages.Staged(self._staging.unmatched(request.stage_out), delivery.failure))
+        if request.stage_out and not delivery.failures and not is_heard:
+            with suppress(OSError):  # What it did is then done again.
+                self._folder.journal("agent").record(events.Staged(attempt=self._attempt, host=self._node))
         return not delivery.failures
 
     async def _prepare(self, link: Link) -> None:
@@ -182,6 +221,13 @@ class _Agent:
         snapshot = process.enter(folder, self._attempt, plan)
         self._workers = NodeWorkers(folder, plan, self._node, link, self._gpus, self._has_fast_network)
         self._watch = TaskWatch(folder, snapshot, link, self._gpus)
+        self._memory = MemoryWatch(link, self._workers.limit_of)
+        loop = asyncio.get_running_loop()
+
+        def note(words: str) -> None:
+            loop.call_soon_threadsafe(link.send, messages.Note(words))
+
+        self._logs = WorkerLogs(folder, self._attempt, plan, self._workers.number, note)
 
     async def _renew(self, link: Link, order: messages.Renew, earlier: "asyncio.Task[None]") -> None:
         """Start afresh for the code that came during a hold. Scratch keeps what the first script left in it."""

@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import dask.config
@@ -61,6 +62,7 @@ class NodeWorkers:
         self._sizes = {worker_name(node, index): size for index, size in enumerate(sizes)}
         self._wanted: set[str] = set()
         self._running: dict[str, asyncio.Task[None]] = {}
+        self._relieved: list[tuple[str, asyncio.Task[None]]] = []
         dask.config.set({"distributed.worker.http.routes": []})
         # Dask's death_timeout also counts imports and preloads, so these workers go without.
         self._failed_once: set[str] = set()
@@ -86,13 +88,32 @@ class NodeWorkers:
         if not self._request.nanny and name in self._running:
             self._running[name].cancel()
 
+    @property
+    def number(self) -> int:
+        return len(self._sizes)
+
+    def limit_of(self, name: str) -> int:
+        return self._sizes[name].memory if name in self._sizes else 0
+
+    def relieve(self, name: str) -> None:
+        """Start another of that name, and keep this one until ``dismiss``."""
+        if name in self._running:
+            self._relieved.append((name, self._running.pop(name)))
+        self._start(name)
+
+    def dismiss(self, name: str) -> None:
+        if first := next((each for each in self._relieved if each[0] == name), None):
+            self._relieved.remove(first)
+            first[1].cancel()
+
     def _start(self, name: str) -> None:
         if name in self._wanted and name not in self._running:
             self._running[name] = task = asyncio.create_task(self._run(name))
-            task.add_done_callback(lambda _: self._on_worker_end(name))
+            task.add_done_callback(partial(self._on_worker_end, name))
 
-    def _on_worker_end(self, name: str) -> None:
-        del self._running[name]
+    def _on_worker_end(self, name: str, task: "asyncio.Task[None]") -> None:
+        if self._running.get(name) is task:
+            del self._running[name]
         # The pause lets the order that follows a deliberate retirement arrive.
         asyncio.get_running_loop().call_later(1, self._start, name)
 
@@ -245,5 +266,7 @@ class NodeWorkers:
 
     async def close(self) -> None:
         self.keep_up([], enforce=True)
-        if self._running:
-            await asyncio.wait(list(self._running.values()), timeout=5)
+        for _, task in self._relieved:
+            task.cancel()
+        if tasks := [*self._running.values(), *(task for _, task in self._relieved)]:
+            await asyncio.wait(tasks, timeout=5)

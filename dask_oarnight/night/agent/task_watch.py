@@ -7,6 +7,7 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import psutil
 
@@ -28,7 +29,7 @@ class TaskWatch:
     def __init__(self, folder: RunFolder, snapshot: Snapshot, link: Link, gpus: list[Gpu]) -> None:
         self._request, self._snapshot, self._link = folder.request, snapshot, link
         self._gpus = [gpu.uuid or gpu.name for gpu in gpus]
-        self._meter = activity.CpuMeter(psutil.Process().pid, counts_itself=False)
+        self._meter = activity.Meter(psutil.Process().pid, False, partial(activity.is_stray_of, folder))
         self._changes: dict[int, int] = {}
         self._reported: set[Entry] = set()
         self._loops = [asyncio.create_task(self._report_activity())] if self._request.stall_warning else []
@@ -80,6 +81,8 @@ class TaskWatch:
         with ThreadPoolExecutor(16) as pool:
             described = pool.map(lambda table: self._describe(table, table.entries), tables)
         tasks = [task for own in described for task in own]
+        # Writing their stacks was no work of theirs.
+        self._meter.was_busy(self._changes)
         return sorted(tasks, key=lambda task: -task.seconds)[:_MOST_REPORTED]
 
     def _describe(self, table: WorkerTasks, entries: list[Entry]) -> list[messages.RunningTask]:

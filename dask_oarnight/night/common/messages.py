@@ -87,6 +87,22 @@ class Note(Message, op="note"):
 
 
 @dataclass
+class OutOfMemory(Message, op="memory"):
+    """Something was killed, or else replaced, for its memory. Agents and the scheduler send it too."""
+
+    text: str
+    is_kill: bool = True
+
+
+@dataclass
+class ScriptFailed(Message, op="failed"):
+    """What the script could not write in the run's folder."""
+
+    summary: str
+    traceback: str
+
+
+@dataclass
 class Interrupt(Message, op="interrupt"):
     """Begin the clean stop."""
 
@@ -165,9 +181,10 @@ class Finish(Message, op="finish"):
 
 @dataclass
 class Staged(Message, op="staged"):
-    """The node's files are home. These patterns of ``stage_out`` matched none."""
+    """The node's files are home, but for the ``failure``. These patterns of ``stage_out`` matched none."""
 
     unmatched: list[str]
+    failure: str = ""
 
 
 @dataclass
@@ -178,11 +195,11 @@ class Renew(Message, op="renew"):
     restage: bool
 
 
-# Hangs: between the agents and the scheduler, by way of the supervisor.
+# Hangs and faults: between the agents and the scheduler, by way of the supervisor.
 
 
 class Active(Message, op="active"):
-    """On this node, a task has begun or ended, or a CPU or a GPU has been busy."""
+    """On this node, a task has begun or ended, or something has computed, read, written or printed."""
 
 
 class AskTasks(Message, op="ask_tasks"):
@@ -221,6 +238,35 @@ class KillWorker(Message, op="kill"):
 
     worker: str
     pid: int
+
+
+@dataclass
+class Relieve(Message, op="relieve"):
+    """To an agent: start a second worker of that name, and keep the first."""
+
+    worker: str
+
+
+@dataclass
+class Relieved(Message, op="relieved"):
+    """To an agent: the first worker of that name may go."""
+
+    worker: str
+
+
+@dataclass
+class CheckNode(Message, op="check"):
+    """To an agent: a task has failed there, so check the node again."""
+
+    node: str
+
+
+@dataclass
+class NodeChecked(Message, op="checked"):
+    """The reply to ``CheckNode``. ``problem`` is empty if the node passed."""
+
+    node: str
+    problem: str
 
 
 @dataclass
@@ -269,6 +315,14 @@ class DropNode(Message, op="drop"):
     node: str
 
 
+class AwaitTasks(Message, op="await"):
+    """To the scheduler: the script has ended well. Reply once the tasks of ``fire_and_forget`` have too."""
+
+
+class TasksEnded(Message, op="ended"):
+    """The reply to ``AwaitTasks``."""
+
+
 class Flush(Message, op="flush"):
     """To the scheduler: write the last figures."""
 
@@ -314,3 +368,10 @@ class DrainTasks(Message, op="oarnight_drain"):
 
 class CountReused(Message, op="oarnight_reused"):
     """The reply is the number of saved results that the worker has reused."""
+
+
+@dataclass
+class HasPath(Message, op="oarnight_path"):
+    """The reply is whether the worker has that file, or a program of that name."""
+
+    path: str

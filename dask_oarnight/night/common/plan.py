@@ -39,6 +39,8 @@ class Plan:
     interface_probe: tuple[str, int] | None = None
     # Where ``__file__`` led when an earlier release began these results.
     former_tree: str = ""
+    # For all of the attempt's logs.
+    log_limit: int = 500 * 10**6
     # How often the script has been started again after a hold. Each time, the plan is written anew.
     restarts: int = 0
 

@@ -1,6 +1,5 @@
 """Makes a night process resemble the afternoon's: its imports, its Dask settings, its output."""
 
-import errno
 import gc
 import io
 import logging
@@ -94,7 +93,7 @@ class _Log(io.FileIO):
         try:
             return super().write(data)
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            if not files.is_lack_of_room(error):
                 raise
             return len(data)
 

@@ -5,16 +5,19 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import count
 from pathlib import Path, PurePath
 
 from dask_oarnight import text
+from dask_oarnight.night.common.placement import Placement
 
 # What a pattern still asks of a path, one entry for each folder level. Empty: all from here down is named.
 _Levels = tuple[str, ...]
+_COPIES_AT_ONCE = 4
 _ALTERNATIVES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
 
@@ -85,6 +88,10 @@ class Delivery:
     # If any, scratch holds the only copy of something.
     failures: list[str] = field(default_factory=list)
 
+    @property
+    def failure(self) -> str:
+        return text.some_of(dict.fromkeys(self.failures), 3)
+
 
 def _version(path: Path) -> tuple[int, ...]:
     """Unlike the time of modification, that of the last change cannot be set back."""
@@ -95,8 +102,8 @@ def _version(path: Path) -> tuple[int, ...]:
 class Staging:
     """One node's scratch: what was copied into it, and what has gone home."""
 
-    def __init__(self, scratch: Path, node: str) -> None:
-        self._scratch, self._node = scratch, node
+    def __init__(self, scratch: Path, node: str, placement: Placement) -> None:
+        self._scratch, self._node, self._placement = scratch, node, placement
         self._inputs: dict[Path, tuple[int, ...]] = {}
         self._delivered: dict[Path, tuple[int, ...]] = {}
         self._matched: set[str] = set()
@@ -131,29 +138,43 @@ class Staging:
     def bring_home(self, patterns: Iterable[str], home: Path) -> Delivery:
         """Copy what matches, except what is as it came, or as it went home before."""
         delivery = Delivery()
+        due: dict[Path, tuple[int, ...]] = {}
         for pattern in patterns:
             for source in self._find(self._scratch, _compile(pattern), pattern, delivery):
-                if self._arriving in (source, *source.parents):
+                if self._arriving and source.is_relative_to(self._arriving):
                     continue
-                relative = source.relative_to(self._scratch)
-                try:
+                with self._noting_failure(source, delivery):
                     version = _version(source)
                     if version == self._inputs.get(source):
                         continue
                     if source.is_file() or source.is_symlink():
                         self._matched.add(pattern)
                     if version != self._delivered.get(source):
-                        delivery.notes += self._deliver(source, home / relative)
-                        self._delivered[source] = version
-                except OSError as error:
-                    delivery.failures.append(f"{relative} ({error.strerror or error})")
+                        due[source] = version
+
+        def deliver(source: Path) -> None:
+            with self._noting_failure(source, delivery):
+                target = self._placement.target(home, source.relative_to(self._scratch), source.is_dir())
+                delivery.notes.extend(self._deliver(source, target))
+                self._delivered[source] = due[source]
+
+        # A file server's delay is paid for each file.
+        with ThreadPoolExecutor(_COPIES_AT_ONCE) as pool:
+            list(pool.map(deliver, due))
         if delivery.failures:
             delivery.notes.append(
-                f"stage_out could not write in {home}: {text.some_of(dict.fromkeys(delivery.failures), 3)}. "
+                f"stage_out could not write in {home}: {delivery.failure}. "
                 f"The files are kept in {self._scratch} on {self._node}, until the site clears that disk."
             )
         delivery.notes = list(dict.fromkeys(delivery.notes))
         return delivery
+
+    @contextmanager
+    def _noting_failure(self, source: Path, delivery: Delivery) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            delivery.failures.append(f"{source.relative_to(self._scratch)} ({error.strerror or error})")
 
     def _find(self, folder: Path, wanted: set[_Levels], pattern: str, delivery: Delivery) -> Iterator[Path]:
         """Files, empty folders, and the links that are not followed."""
@@ -203,6 +224,9 @@ class Staging:
             shutil.copyfile(source, draft)
             with suppress(OSError):  # Some file systems have no modes or dates to set.
                 shutil.copystat(source, draft)
+            if self._placement.is_superseded(target, draft):
+                os.replace(draft, target)
+                return []
             for name in self._names(target):
                 if _publish(draft, name):
                     break
@@ -238,9 +262,15 @@ def _publish(draft: Path, name: Path) -> bool:
         except FileExistsError:
             raise
         except OSError:
-            # No hard links here: claim the name, then move the content over it.
-            name.touch(exist_ok=False)
-            os.replace(draft, name)
+            # No hard links here. An empty file under the name would pass for a result, so the claim has another.
+            claim = name.with_name(f".{name.name[:200]}.oarnight-claim")
+            claim.touch(exist_ok=False)
+            try:
+                if os.path.lexists(name):
+                    return False
+                os.replace(draft, name)
+            finally:
+                claim.unlink()
     except FileExistsError:
         return False
     return True

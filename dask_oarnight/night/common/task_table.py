@@ -92,20 +92,34 @@ class WorkerTasks:
     stack_file: Path
 
 
+def pids(directory: Path) -> list[int]:
+    """Of the workers that have a table, alive or not."""
+    return [int(path.stem) for path in directory.glob("*.tasks")]
+
+
 def read_all(directory: Path) -> Iterator[WorkerTasks]:
-    """An entry that was being written may be garbled, so read again before acting on one."""
-    for path in directory.glob("*.tasks"):
-        with suppress(OSError, ValueError, struct.error):  # Its worker is starting, or has gone.
-            pid = int(path.stem)
-            if not _is_ours(pid):
-                path.unlink()
-                continue
-            with path.open("rb") as file:
-                changes, used = _COUNTS.unpack(file.read(_COUNTS.size))
-                (worker,) = _NAME.unpack(file.read(_NAME.size))
-                slots = _SLOT.iter_unpack(file.read(used * _SLOT.size))
-            entries = [Entry(began, thread, _text(name)) for began, thread, name in slots if began]
-            yield WorkerTasks(pid, _text(worker), changes, entries, path.with_suffix(".stack"))
+    """Of the living. An entry that was being written may be garbled, so read again before acting on one."""
+    return filter(None, (_read(directory, pid) for pid in pids(directory) if _is_ours(pid)))
+
+
+def take_if_ended(directory: Path, pid: int) -> WorkerTasks | None:
+    """What a dead worker was running. Its table is then removed."""
+    if _is_ours(pid):
+        return None
+    table = _read(directory, pid)
+    (directory / f"{pid}.tasks").unlink(missing_ok=True)
+    return table
+
+
+def _read(directory: Path, pid: int) -> WorkerTasks | None:
+    path = directory / f"{pid}.tasks"
+    with suppress(OSError, struct.error), path.open("rb") as file:  # Its worker is starting.
+        changes, used = _COUNTS.unpack(file.read(_COUNTS.size))
+        (worker,) = _NAME.unpack(file.read(_NAME.size))
+        slots = _SLOT.iter_unpack(file.read(used * _SLOT.size))
+        entries = [Entry(began, thread, _text(name)) for began, thread, name in slots if began]
+        return WorkerTasks(pid, _text(worker), changes, entries, path.with_suffix(".stack"))
+    return None
 
 
 def _text(padded: bytes) -> str:

@@ -32,6 +32,8 @@ class _Streak:
     """Confirmed failures of one kind of task in one place. A success there breaks it."""
 
     strikes: int = 0
+    # With those that no other node has disproved.
+    failures: int = 0
     broken: bool = False
 
 
@@ -49,7 +51,14 @@ class FaultDetector:
             self._streaks.setdefault((place, kind), _Streak()) for place in (worker, failure.node)
         ]
         self._failures[kind][failure.node] += 1
+        for streak in failure.streaks:
+            streak.failures += 1
         return failure
+
+    def fails_alone(self, failure: Failure) -> bool:
+        """Whether it is one of a run of failures in one place, of a kind that has failed on no other node."""
+        is_alone = self._failures[failure.kind].keys() == {failure.node}
+        return is_alone and any(streak.failures >= _LEAST_STRIKES for streak in failure.streaks)
 
     def succeeded(self, worker: str, kind: str) -> None:
         # Kinds that never failed cost nothing.

@@ -17,6 +17,9 @@ from dask_oarnight.night.common import messages, process
 from dask_oarnight.night.common.link import Link
 from dask_oarnight.night.common.plan import LOOPBACK, Plan
 from dask_oarnight.night.scheduler import dashboard
+from dask_oarnight.night.scheduler.leftovers import Leftovers
+from dask_oarnight.night.scheduler.node_checks import NodeChecks
+from dask_oarnight.night.scheduler.paused import PausedWorkers
 from dask_oarnight.night.scheduler.recorder import Recorder
 from dask_oarnight.night.scheduler.replacement import RuinedWorkers
 from dask_oarnight.night.scheduler.reroute import Rerouter
@@ -70,12 +73,13 @@ async def _serve(folder: RunFolder, attempt: int, plan: Plan) -> None:
     autosaver = _start_autosave(scheduler, folder, attempt, plan, link)
     recorder = Recorder(scheduler, folder, attempt)
     orders = _SupervisorPlugin(scheduler, link, autosaver)
-    rerouter = Rerouter(scheduler, folder.request.retry_elsewhere, orders.retire)
+    checks, leftovers = NodeChecks(scheduler, folder.request, plan, link.send), Leftovers(scheduler)
+    rerouter = Rerouter(scheduler, folder.request, checks, orders.retire, recorder.count_retry)
     unplaceable = UnplaceableTasks(
         scheduler, plan.nodes, lambda words: link.send(messages.Unplaceable(words))
     )
     timeouts = Timeouts(scheduler, folder.request.task_timeout or 0, link.send)
-    for plugin in (recorder, orders, rerouter, unplaceable, RuinedWorkers(scheduler, link.send)):
+    for plugin in (recorder, orders, rerouter, unplaceable, leftovers, RuinedWorkers(scheduler, link.send)):
         scheduler.add_plugin(plugin)
     rerouter.install()
     link.send(messages.SchedulerGreeting(pages))
@@ -83,6 +87,7 @@ async def _serve(folder: RunFolder, attempt: int, plan: Plan) -> None:
         link.send(messages.Note(words))
     orders.spawn(recorder.record())
     orders.spawn(unplaceable.watch())
+    orders.spawn(PausedWorkers(scheduler, link.send, orders.set_aside).watch())
     orders.spawn(_exit_when_closed(scheduler))
     async for message in link:
         match message:
@@ -92,6 +97,10 @@ async def _serve(folder: RunFolder, attempt: int, plan: Plan) -> None:
                 orders.spawn(orders.drop(node))
             case messages.Overdue():
                 orders.spawn(timeouts.end(message))
+            case messages.NodeChecked():
+                checks.hear(message)
+            case messages.AwaitTasks():
+                orders.spawn(_await_tasks(leftovers, link))
             case messages.Flush():
                 if autosaver:
                     await autosaver.flush()
@@ -117,6 +126,12 @@ def workers_of_node(scheduler: Scheduler, name: str) -> set[str]:
     return {
         address for address, node in nodes.items() if node in (name, short) or node.startswith(f"{name}.")
     }
+
+
+async def _await_tasks(leftovers: Leftovers, link: Link) -> None:
+    for words in await leftovers.settle():
+        link.send(messages.Note(words))
+    link.send(messages.TasksEnded())
 
 
 async def _exit_when_closed(scheduler: Scheduler) -> None:
@@ -156,6 +171,10 @@ class _SupervisorPlugin(SchedulerPlugin):
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
         self._link.send(messages.WorkerLeft(self._names.pop(worker, None)))
+
+    def set_aside(self, worker: str) -> None:
+        """Another takes its name, which must not leave with it."""
+        self._names.pop(worker, None)
 
     def _workers_on(self, node: str) -> list[str]:
         return [address for address, name in self._names.items() if node_of(name) == node]

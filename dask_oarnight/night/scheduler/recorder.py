@@ -109,6 +109,8 @@ class Recorder(SchedulerPlugin):
         self._errors: dict[str, ErrorGroup] = {}
         self._saved = self._reused = 0
         self._peak_memory = 0.0
+        self._peaks: dict[str, tuple[int, int]] = {}
+        self._retried: Counter[str] = Counter()
         self._last_progress: Progress | None = None
         self._writing = asyncio.Lock()
 
@@ -141,6 +143,9 @@ class Recorder(SchedulerPlugin):
         example = ErrorGroup(0, self._kind(key), message[:500], traceback[-2000:])
         self._errors.setdefault(cause, example).count += 1
 
+    def count_retry(self, error: str) -> None:
+        self._retried[error if error in self._retried or len(self._retried) < _MOST_ERRORS else OTHER] += 1
+
     def sample(self, now: float) -> None:
         totals: defaultdict[str, list[float]] = defaultdict(lambda: [0.0] * 5)
         for worker in self._scheduler.workers.values():
@@ -161,6 +166,7 @@ class Recorder(SchedulerPlugin):
             values[f"cpu {node}"] = cpu / all_threads
             values[f"busy {node}"] = busy / all_threads
             values[f"memory {node}"] = used / available
+            self._peaks[node] = max(self._peaks.get(node, (0, 0)), (int(used), int(available)))
         for gpu, (use, memory) in self._gpu_readings().items():
             values[f"gpu-memory {gpu}"] = memory
             if use is not None:
@@ -184,9 +190,8 @@ class Recorder(SchedulerPlugin):
             gpu: (None if use is None else round(100 * use), round(100 * memory))
             for gpu, (use, memory) in sorted(self._gpu_readings().items())
         }
-        return Progress(
-            total.total(), done.total(), self._tally.failed, self._saved, self._reused, kinds, gpus
-        )
+        counts = (total.total(), done.total(), self._tally.failed, self._saved, self._reused)
+        return Progress(*counts, kinds, gpus, dict(self._retried.most_common()))
 
     def metrics(self) -> Metrics:
         return Metrics(
@@ -198,6 +203,7 @@ class Recorder(SchedulerPlugin):
             errors=self._errors,
             reused=self._reused,
             peak_memory=self._peak_memory,
+            peaks=self._peaks,
         )
 
     async def record(self) -> None:

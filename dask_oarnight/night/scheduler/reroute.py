@@ -1,6 +1,6 @@
-"""Tries a failed task on other nodes, and retires a node whose failures others do not share."""
+"""Tries a task on other nodes after a fault of the machine, and retires a node whose failures others do not share."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,10 +8,15 @@ from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
 from distributed.scheduler import TaskState
 
-from dask_oarnight import dask_internals
+from dask_oarnight import dask_internals, text
 from dask_oarnight.dask_internals import Restrictions
+from dask_oarnight.night.common import machine_faults
 from dask_oarnight.night.scheduler.fault_detector import Failure, FaultDetector
+from dask_oarnight.night.scheduler.node_checks import NodeChecks
+from dask_oarnight.options.request import Request
 from dask_oarnight.runs.worker_names import node_of
+
+_USUAL_TRIES = 2
 
 
 @dataclass
@@ -24,12 +29,21 @@ class _Detour:
 
 
 class Rerouter(SchedulerPlugin):
-    """A task may try ``other_nodes`` more nodes. ``retire`` is called with a faulty node and the reason."""
+    """``retire`` is called with a faulty node and the reason, and ``count`` with each error that is retried."""
 
     name = "oarnight-reroute"
 
-    def __init__(self, scheduler: Scheduler, other_nodes: int, retire: Callable[[str, str], None]) -> None:
-        self._scheduler, self._other_nodes, self._retire = scheduler, other_nodes, retire
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        request: Request,
+        checks: NodeChecks,
+        retire: Callable[[str, str], None],
+        count: Callable[[str], None],
+    ) -> None:
+        self._scheduler, self._checks, self._retire, self._count = scheduler, checks, retire, count
+        self._retries_any, self._has_gpus = request.retry_elsewhere is not None, bool(request.gpus)
+        self._other_nodes = _USUAL_TRIES if request.retry_elsewhere is None else request.retry_elsewhere
         self._names: dict[str, str] = {}
         self._detours: dict[Key, _Detour] = {}
         self._detector = FaultDetector()
@@ -41,16 +55,41 @@ class Rerouter(SchedulerPlugin):
         if self._other_nodes and not dask_internals.retry_failures(self._scheduler, self._on_failure):
             self._other_nodes = 0
 
-    def _on_failure(self, task: TaskState, address: str, error: str) -> bool:
+    def _on_failure(
+        self, task: TaskState, address: str, words: str, error: BaseException | None
+    ) -> bool | Awaitable[bool]:
         name = self._names.get(address)
         if not name:
             return False
-        return self._divert(task, self._detector.failed(name, task.prefix.name, error[:200]))
+        failure = self._detector.failed(name, task.prefix.name, text.shortened(words, 200))
+        is_machines = machine_faults.in_error(error) if error is not None else machine_faults.in_text(words)
+        # A bad card can fail every task in a moment, with any error, and pass its check.
+        is_suspect = self._has_gpus and self._detector.fails_alone(failure)
+        if self._retries_any or is_machines or is_suspect:
+            return self._divert(task, failure)
+        path = machine_faults.missing_path(error) if error else None
+        if (path or self._checks.are_any) and self._has_others(failure.node):
+            return self._ask_around(task, address, failure, path)
+        return False
+
+    async def _ask_around(self, task: TaskState, address: str, failure: Failure, path: str | None) -> bool:
+        is_machines = bool(path and await self._checks.lacks_mount(address, failure.node, path))
+        if (
+            not is_machines
+            and self._checks.are_any
+            and (problem := await self._checks.problem_of(failure.node))
+        ):
+            is_machines = True
+            self._retire_node(failure.node, f"after a task had failed there, {problem}")
+        return is_machines and task.state == "processing" and self._divert(task, failure)
 
     def _divert(self, task: TaskState, failure: Failure) -> bool:
         detour = self._detours.setdefault(task.key, _Detour(Restrictions.of(task)))
         detour.failures.append(failure)
-        return self._steer(task, detour)
+        is_retried = self._steer(task, detour)
+        if is_retried:
+            self._count(failure.cause)
+        return is_retried
 
     def _steer(self, task: TaskState, detour: _Detour) -> bool:
         """Restrict the task to the nodes that it may use and has not failed on, if any are left."""
@@ -105,15 +144,15 @@ class Rerouter(SchedulerPlugin):
             for failure in detour.failures if detour else ():
                 strikes = 0 if failure.node == node_of(name) else self._detector.confirm(failure)
                 if strikes:
-                    self._retire_node(failure, strikes)
+                    streak = f"{strikes} tasks in a row failed there and succeeded elsewhere"
+                    self._retire_node(failure.node, f"{streak}: {failure.cause}")
 
-    def _retire_node(self, failure: Failure, strikes: int) -> None:
+    def _has_others(self, node: str) -> bool:
         # A node that kills its workers may have none at this moment.
-        others = set(map(node_of, self._names.values())) - self._retired - {failure.node}
-        if others and failure.node not in self._retired:
-            self._retired.add(failure.node)
+        return bool(set(map(node_of, self._names.values())) - self._retired - {node})
+
+    def _retire_node(self, node: str, reason: str) -> None:
+        if self._has_others(node) and node not in self._retired:
+            self._retired.add(node)
             self._steer_all()
-            self._retire(
-                failure.node,
-                f"{strikes} tasks in a row failed there and succeeded elsewhere: {failure.cause}",
-            )
+            self._retire(node, reason)

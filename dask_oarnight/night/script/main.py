@@ -8,10 +8,13 @@ import threading
 import time
 import traceback
 import types
+from contextlib import suppress
 
+from dask_oarnight import text
+from dask_oarnight.errors import OARNightError
 from dask_oarnight.freezing import import_hooks
 from dask_oarnight.freezing.program import Program
-from dask_oarnight.night.common import process, stacks
+from dask_oarnight.night.common import messages, process, stacks
 from dask_oarnight.night.common.plan import Plan
 from dask_oarnight.night.script import function, standard_input
 from dask_oarnight.runs.folder import RunFolder
@@ -49,11 +52,26 @@ def run_script(folder: RunFolder, attempt: int) -> None:
         while frames and frames.tb_frame.f_globals.get("__name__") in _OUR_FRAMES:
             frames = frames.tb_next
         lines = "".join(traceback.format_exception(type(error), error, frames))
-        summary = " ".join(f"{type(error).__name__}: {error}".removesuffix(": ").split())[:300]
-        ScriptError(summary, lines).write(folder, attempt)
+        _report(folder, attempt, ScriptError(_summary(error), lines))
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         _leave_threads_behind(1)
         sys.exit(1)
+
+
+def _summary(error: BaseException) -> str:
+    summary = text.shortened(f"{type(error).__name__}: {error}".removesuffix(": "), 300)
+    if isinstance(error, ModuleNotFoundError):
+        return f"{summary}. The interpreter was {sys.executable}; python= names another."
+    return summary
+
+
+def _report(folder: RunFolder, attempt: int, error: ScriptError) -> None:
+    if not error.write(folder, attempt):
+        from dask_oarnight.night.context import session
+
+        with suppress(OARNightError):  # Its exit status still says that it failed.
+            if own := session():
+                own.tell(messages.ScriptFailed(error.summary, error.traceback))
 
 
 def _leave_threads_behind(status: int) -> None:

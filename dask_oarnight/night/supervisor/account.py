@@ -21,6 +21,7 @@ class Verdict:
     reason: str | None = None
     exit_code: int | None = None
     traceback: str | None = None
+    cause: events.Cause = ""
 
 
 class Account:

@@ -4,14 +4,11 @@ It does, whatever an observer concluded, unless the user cancelled it or another
 A run that follows others gives its job back until they have completed.
 """
 
-import errno
-import tempfile
 import time
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 from dask_oarnight import text
-from dask_oarnight.booking import chains
+from dask_oarnight.booking import chains, giving_back
 from dask_oarnight.runs import files, predecessors
 from dask_oarnight.runs.attempt import Attempt
 from dask_oarnight.runs.claims import Claimed
@@ -24,7 +21,6 @@ from dask_oarnight.runs.states import Status
 from dask_oarnight.runs.update_log import UpdateLog
 
 _CLAIM_PATIENCE = 60
-_LAUNCH_ROOM = 2**16
 
 
 def order_to_stop(history: History, number: int) -> tuple[Status, str] | None:
@@ -61,27 +57,17 @@ def refusal(folder: RunFolder, number: int, job_id: str) -> str | None:
 
 def _wait_for_room(folder: RunFolder, number: int) -> None:
     """A shared disk may be full for a moment only, and a launch on a full disk would cost the night."""
-    if not _is_full(folder.attempt(number)):
+    if not files.lack_of_room(folder.attempt(number)):
         return
     terms, began = folder.history().attempt(number).terms, time.time()
     give_up = began + (chains.patience(terms) if terms else 0)
     while time.time() < give_up and not order_to_stop(folder.history(), number):
         time.sleep(1)
-        if not _is_full(folder.attempt(number)):
+        if not files.lack_of_room(folder.attempt(number)):
             words = f"The disk was full as the job started, which cost {text.duration(time.time() - began)}."
             with suppress(OSError):  # It is full again.
                 folder.journal("supervisor").record(Note(attempt=number, text=words))
             return
-
-
-def _is_full(directory: Path) -> bool:
-    """By writing, since a quota does not show in the free space."""
-    try:
-        with tempfile.NamedTemporaryFile(dir=directory) as probe:
-            probe.write(bytes(_LAUNCH_ROOM))
-    except OSError as error:
-        return error.errno in (errno.ENOSPC, errno.EDQUOT)
-    return False
 
 
 def _wait_for_predecessors(folder: RunFolder, number: int) -> None:
@@ -105,7 +91,7 @@ def _refusal(folder: RunFolder, number: int, job_id: str) -> str | None:
     if is_premature or (history.superfluous and number == history.current.number):
         folder.journal("supervisor").record(Withdrawn(attempt=number, job_id=job_id))
         return "The attempt before this one is still at work, or needs no continuing."
-    if not attempt.terms or (folder.record.after and job_id in history.withdrawn(number)):
+    if not attempt.terms or job_id in history.withdrawn(number):
         return "This job was withdrawn."
     if not attempt.is_borrowed and (awaited := predecessors.awaited(folder, history, time.time())):
         _give_back(folder, attempt, job_id, awaited[0].reason)
@@ -130,7 +116,7 @@ def _give_back(folder: RunFolder, attempt: Attempt, job_id: str, reason: str) ->
         journal.record(job := attempt.submitting.accepted(job_id))
     # Else this job is a twin, and the other decides for itself.
     if job and job.job_id == job_id:
-        chains.give_back(journal, job, reason)
+        giving_back.give_back(journal, job, reason)
 
 
 def settle_code(folder: RunFolder, number: int, journal: Journal) -> History:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dask_oarnight.night.common.logs import Spool
 from dask_oarnight.runs.files import private_opener
 
 
@@ -32,13 +33,14 @@ class Children:
     def start(
         self,
         command: Sequence[str],
-        log: Path,
+        log: Path | Spool,
         environment: Mapping[str, str] | None = None,
         group: bool = False,
     ) -> Child:
         """With ``group``, the child leads a process group, so that its own children can be ended too."""
         try:
-            output = private_opener(str(log), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+            output = os.dup(log.source) if isinstance(log, Spool) else private_opener(str(log), flags)
         except OSError:
             output = os.open(os.devnull, os.O_WRONLY)
         try:

@@ -9,6 +9,7 @@ from dask_oarnight import text
 from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.night.common import activity, messages, stacks
 from dask_oarnight.night.common.link import Link
+from dask_oarnight.night.common.logs import Spool
 from dask_oarnight.night.common.messages import RunningTask
 from dask_oarnight.night.supervisor.account import Account
 from dask_oarnight.night.supervisor.children import Child, settled
@@ -27,6 +28,7 @@ class Hangs:
         self._last_active = time.monotonic()
         self._replies: dict[Link, asyncio.Future[list[RunningTask]]] = {}
         self._alerts = 0
+        self._alerted_after: float | None = None
         # Whether the user already knows why nothing goes on.
         self._is_explained = False
 
@@ -58,15 +60,23 @@ class Hangs:
         tasks = [task for reply in replies if reply.done() for task in reply.result()]
         return sorted(tasks, key=lambda task: -task.seconds)
 
-    async def watch(self, script: Child, snapshot: Snapshot, agents: Callable[[], Iterable[Link]]) -> None:
+    @property
+    def is_stalled(self) -> bool:
+        """Whether nothing has gone on since the last warning, or tasks wait for what is not there."""
+        return self._alerted_after == self._last_active or self._is_explained
+
+    async def watch(
+        self, script: Child, output: Spool, snapshot: Snapshot, agents: Callable[[], Iterable[Link]]
+    ) -> None:
         """From when the workers are there until the script ends."""
         request = self._folder.request
-        meter, period = activity.CpuMeter(script.process.pid, counts_itself=True), activity.period(request)
+        meter, period = activity.Meter(script.process.pid, counts_itself=True), activity.period(request)
         self._last_active, self._is_explained, self._alerts = time.monotonic(), False, 0
         named: set[str] = set()
-        examined = None
+        examined, printed = None, 0
         while request.stall_warning and not await settled([script.exit], period):
-            if await asyncio.to_thread(meter.was_busy):
+            before, printed = printed, output.size
+            if await asyncio.to_thread(meter.was_busy) or printed != before:
                 self._last_active = time.monotonic()
             # An agent's news of the last period may still be on its way.
             if (
@@ -74,7 +84,7 @@ class Hangs:
                 or examined == self._last_active
             ):
                 continue
-            examined = self._last_active
+            examined = self._alerted_after = self._last_active
             tasks = await self.running_tasks(agents(), timeout=10)
             where = None if tasks else await self._script_stack(snapshot)
             culprits = {task.label for task in tasks} or {where or ""}

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from dask_oarnight import text
 from dask_oarnight.backends.base import WARNING_SIGNAL, Allocation, Backend
+from dask_oarnight.booking import chains
 from dask_oarnight.errors import DamagedRun, OARNightError
 from dask_oarnight.freezing import changes
 from dask_oarnight.freezing.snapshot import Snapshot
@@ -18,6 +19,8 @@ from dask_oarnight.night.common import messages, plan
 from dask_oarnight.night.supervisor import admission, validity
 from dask_oarnight.night.supervisor.account import Account, Verdict, logger
 from dask_oarnight.night.supervisor.agent_launcher import AgentLauncher
+from dask_oarnight.night.supervisor.causes import Causes
+from dask_oarnight.night.supervisor.child_logs import ChildLogs
 from dask_oarnight.night.supervisor.children import Child, Children, settled
 from dask_oarnight.night.supervisor.hangs import Hangs
 from dask_oarnight.night.supervisor.hold import Hold
@@ -27,9 +30,10 @@ from dask_oarnight.night.supervisor.script_process import ScriptProcess
 from dask_oarnight.night.supervisor.server import SupervisorServer
 from dask_oarnight.night.supervisor.time_limits import TimeLimits
 from dask_oarnight.night.supervisor.wind_up import Successor, WindUp
-from dask_oarnight.processes import how_it_ended, shell_status
+from dask_oarnight.processes import how_it_ended
 from dask_oarnight.runs import events, files, launcher, progress_check
 from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.script_error import ScriptError
 from dask_oarnight.runs.states import Status
 
 _LONGEST_CANCEL = 30
@@ -60,10 +64,14 @@ class Supervisor:
         self._verdict: asyncio.Future[Verdict] = self._loop.create_future()
         self._stopping: Verdict | None = None
         self._aborting = False
-        self._script = ScriptProcess(folder, number, self._children)
+        self._scratch = plan.scratch_path(self._request, folder.id)
+        self.causes = Causes(folder, number, account)
+        self._logs = ChildLogs(folder, number, self._scratch, self._note_from_a_thread)
+        self._script = ScriptProcess(folder, number, self._children, self._logs.script)
+        # The script has ended well, and so have the tasks that it left to run.
+        self._is_whole: asyncio.Future[None] = self._loop.create_future()
         self._agent_launcher = AgentLauncher(folder, number, backend, self._children, self._server)
         self._tasks: list[asyncio.Task[None]] = []
-        self._scratch = plan.scratch_path(self._request, folder.id)
         self._checkpoint = progress_check.checkpoint_state(folder)
 
         # A job can start before its submitter has heard of it.
@@ -84,6 +92,8 @@ class Supervisor:
             agent_launcher=self._agent_launcher,
             rebooking=self._rebooking,
             hangs=self.hangs,
+            causes=self.causes,
+            logs=self._logs,
             scratch=self._scratch,
             checkpoint=self._checkpoint,
         )
@@ -99,7 +109,7 @@ class Supervisor:
         verdict = await self._verdict
         for task in self._tasks:
             task.cancel()
-        self.successor = await self._wind_up.carry_out(verdict, self._script, spare)
+        verdict, self.successor = await self._wind_up.carry_out(verdict, self._script, spare)
         return verdict
 
     def _spawn(self, work: Awaitable[None]) -> None:
@@ -118,6 +128,24 @@ class Supervisor:
     def note(self, words: str) -> None:
         self._account.note(words)
 
+    def _note_from_a_thread(self, words: str) -> None:
+        self._loop.call_soon_threadsafe(self.note, words)
+
+    def script_failed(self, error: ScriptError) -> None:
+        self._script.error = error
+
+    async def _publish(self, decided: plan.Plan) -> None:
+        """Nothing can start without the plan, and a shared disk may be full for a moment only."""
+        give_up = time.monotonic() + chains.patience(self._booked)
+        while True:
+            try:
+                return decided.write(self._folder, self._number)
+            except OSError as error:
+                if not files.is_lack_of_room(error) or time.monotonic() > give_up:
+                    raise
+                self.note(f"{files.no_room(self._folder.path, error)} The launch waited for room.")
+            await asyncio.sleep(1)
+
     async def _start(self) -> None:
         folder, allocation, number = self._folder, self._allocation, self._number
         self._code = code = validity.choose_code(folder, number, self._account.journal)
@@ -134,6 +162,7 @@ class Supervisor:
             nodes={node.name: (node.cores, node.memory) for node in allocation.nodes},
             directory=os.environ["OARNIGHT_DIRECTORY"],
             interface_probe=self._server.fast_network.open_probe(allocation.here),
+            log_limit=self._logs.limit,
         )
         started = events.Started(
             attempt=number,
@@ -148,9 +177,12 @@ class Supervisor:
             checkpoint=self._checkpoint,
             details=dict(allocation.details),
             code=code.version,
+            stages_out=bool(self._request.stage_out),
         )
         self._record(started)
-        decided.write(folder, number)
+        for words in self.causes.first_notes:
+            self.note(words)
+        await self._publish(decided)
         with suppress(OSError):  # The agent says what is wrong with the scratch disk.
             os.makedirs(self._scratch, mode=0o700)
         reason = f"The window of {text.duration(self._limits.walltime)} came to its end."
@@ -170,7 +202,7 @@ class Supervisor:
     async def _restart(self) -> None:
         """Run the code that came during a hold, with a new scheduler and new workers."""
         folder, number, old_scheduler = self._folder, self._number, self._scheduler
-        self._script, self._scheduler = ScriptProcess(folder, number, self._children), None
+        self._script, self._scheduler = ScriptProcess(folder, number, self._children, self._logs.script), None
         before, code = self._code, validity.choose_code(folder, number, self._account.journal)
         address = plan.scheduler_address(
             self._request, self._plan.supervisor[0], folder.record.automatic_interface
@@ -189,7 +221,7 @@ class Supervisor:
         self._record(
             events.Restarted(attempt=number, code=code.version, scheduler=address, results=code.results)
         )
-        self._plan.write(folder, number)
+        await self._publish(self._plan)
         self._script.log(f"The script starts again, with version {code.version} of the code.")
         restage = code.results["staged"] != before.results["staged"]
         await self._server.renew(messages.Renew(self._plan.restarts, restage))
@@ -215,8 +247,7 @@ class Supervisor:
 
     def _launch(self) -> None:
         logger.info("Running version %s of the code.", self._code.version)
-        log = self._folder.log(self._number, "scheduler")
-        self._scheduler = scheduler = self._children.start(self._python("scheduler"), log)
+        self._scheduler = scheduler = self._children.start(self._python("scheduler"), self._logs.scheduler)
         scheduler.exit.add_done_callback(lambda _: self._on_scheduler_exit(scheduler))
         self._spawn(self._launch_script(self._code.snapshot))
         for words in self._code.notes:
@@ -236,17 +267,23 @@ class Supervisor:
         code = await asyncio.shield(script.exit)
         if code < 0 or code == 128 + signal.SIGTERM:
             await asyncio.sleep(_KILL_SPREAD)
+        if code == 0:
+            await self._server.tasks_ended()
+            self._is_whole.set_result(None)
         if self._is_ending():
             return
         if code == 0:
             self._decide(Verdict(Status.COMPLETED, exit_code=0))
             return
-        reason, details = self._script.failure(code)
-        failure = Verdict(Status.FAILED, reason, shell_status(code), details)
+        failure = self._script.failure(code)
+        if "KilledWorker" in f"{failure.reason}{failure.traceback}":
+            await asyncio.sleep(_KILL_SPREAD)  # The agent is about to say why.
+        failure = self.causes.explain(failure)
         if not self._hold.is_wanted:
             self._decide(failure)
             return
         await self._script.end(patience=0)
+        await asyncio.to_thread(self._logs.script.copy, is_over=True)
         with suppress(OSError):  # After the fix, the edits of the hold would hide these.
             for words in changes.at_night(self._folder, self._code.version, self._number):
                 self.note(words)
@@ -259,7 +296,7 @@ class Supervisor:
     async def _watch_for_stalls(self, script: Child) -> None:
         try:
             await self._server.settled.wait()
-            await self.hangs.watch(script, self._code.snapshot, self._server.agents)
+            await self.hangs.watch(script, self._logs.script, self._code.snapshot, self._server.agents)
         except Exception:  # No warning is worth the run.
             logger.exception("Stalls are no longer watched for")
 
@@ -270,7 +307,7 @@ class Supervisor:
         if scheduler is not self._scheduler:
             return
         code = scheduler.exit.result()
-        output = files.tail(self._folder.log(self._number, "scheduler"), 20)
+        output = self._logs.scheduler.last_lines(20)
         reason = f"The scheduler {how_it_ended(code)}."
         if code > 0 and not self._server.node_table.any_was_ready:
             self.abort(Status.FAILED, f"{reason} {output.rpartition(chr(10))[2]}", output)
@@ -292,6 +329,10 @@ class Supervisor:
                 f"No worker is left. {node.name} is {node.trouble}: {node.reason}",
                 files.tail(self._folder.log(self._number, f"node-{node.name}"), 20),
             )
+
+    def node_staged(self, node: NodeState) -> None:
+        if self._request.stage_out:
+            self._record(events.Staged(attempt=self._number, host=node.name))
 
     def _on_warning(self, number: int) -> None:
         self._wind_up.may_pass_job_on = False
@@ -333,8 +374,10 @@ class Supervisor:
         unused = grace - (time.monotonic() - began)
         await self._script.wait(max(min(unused, margin / 5, 10), margin / 20))
         assert self._stopping
+        if self._script.has_succeeded:
+            await settled([self._is_whole], _KILL_SPREAD + 1)
         # After a callback, a status of 0 means "saved and left", not "finished".
-        if self._script.has_succeeded and not (
+        if self._is_whole.done() and not (
             self._wind_up.was_stop_requested or await self._server.callbacks_ran()
         ):
             self._decide(Verdict(Status.COMPLETED, exit_code=0))

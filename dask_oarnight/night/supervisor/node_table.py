@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from dask_oarnight import text
 from dask_oarnight.night.common.messages import DashboardAddress, Roster, WorkerSizes
 from dask_oarnight.night.common.staging import unmatched_notes
 from dask_oarnight.runs.events import Trouble
@@ -21,8 +20,11 @@ class NodeState:
     joined: set[str] = field(default_factory=set)
     was_linked: bool = False
     was_ready: bool = False
+    has_worked: bool = False
     # The patterns of stage_out that matched nothing there, once its files are home.
     unmatched: list[str] | None = None
+    # The files that could not be brought home.
+    undelivered: str = ""
     trouble: Trouble | None = None
     reason: str = ""
 
@@ -85,14 +87,16 @@ class NodeTable:
             if sound and node.trouble in _BLAMED and (reachable or node.trouble != "unreachable")
         ]
 
-    def staging_notes(self, attempt: int) -> list[str]:
-        """What ``stage_out`` did not bring home."""
-        silent = [node.name for node in self.nodes.values() if node.workers and node.unmatched is None]
-        if silent:
-            return [
-                f"stage_out: files of attempt {attempt} may be missing, since these nodes ended before they had "
-                f"brought theirs home: {text.some_of(silent, 20)}."
-            ]
+    @property
+    def undelivered(self) -> list[str]:
+        return [f"on {node.name}, {node.undelivered}" for node in self.nodes.values() if node.undelivered]
+
+    def silent(self, control_node: str) -> list[NodeState]:
+        """Those that may have had files for ``stage_out``, and have not said that they are home."""
+        worked = (node for node in self.nodes.values() if node.has_worked or node.name == control_node)
+        return [node for node in worked if node.unmatched is None]
+
+    def unmatched_notes(self) -> list[str]:
         return unmatched_notes([node.unmatched for node in self.nodes.values() if node.unmatched is not None])
 
     def roster(self, dashboard: DashboardAddress) -> Roster:

@@ -2,26 +2,35 @@
 
 import asyncio
 import os
+import resource
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from dask_oarnight import processes
+from dask_oarnight.night.common import memory
+from dask_oarnight.night.common.logs import Spool
 from dask_oarnight.night.supervisor import start_spacing
+from dask_oarnight.night.supervisor.account import Verdict
 from dask_oarnight.night.supervisor.children import Child, Children, settled
-from dask_oarnight.runs import files
+from dask_oarnight.processes import shell_status
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.script_error import ScriptError
+from dask_oarnight.runs.states import Status
 
 
 class ScriptProcess:
     """``started`` gets the process once its turn has come, which it may never do."""
 
-    def __init__(self, folder: RunFolder, attempt: int, children: Children) -> None:
+    def __init__(self, folder: RunFolder, attempt: int, children: Children, log: Spool) -> None:
         self._folder, self._attempt, self._children = folder, attempt, children
-        self._log, self._loop = folder.log(attempt, "script"), asyncio.get_running_loop()
+        self._log, self._loop = log, asyncio.get_running_loop()
         with suppress(OSError):  # Only a script that ran before a hold has left one.
             folder.script_error(attempt).unlink()
+        # What it sent instead of writing it.
+        self.error: ScriptError | None = None
+        self._memory_kills = memory.kills()
         self.started: asyncio.Future[Child] = self._loop.create_future()
 
     @property
@@ -48,11 +57,8 @@ class ScriptProcess:
 
     def log(self, words: str) -> None:
         """A line of our own among what the script printed."""
-        with (
-            suppress(OSError),
-            open(self._log, "a", opener=files.private_opener) as log,
-        ):  # The disk may be full.
-            print(f"oarnight: {words}", file=log)
+        with suppress(OSError):  # The disk may be full.
+            os.write(self._log.source, f"oarnight: {words}\n".encode())
 
     async def wait(self, timeout: float) -> None:
         await settled(self._exits(), timeout)
@@ -64,9 +70,17 @@ class ScriptProcess:
             await self.wait(patience)
             processes.signal_trees(tree, signal.SIGKILL)
 
-    def failure(self, code: int) -> tuple[str, str]:
-        """The reason, and a traceback or the end of the log."""
-        error = ScriptError.read(self._folder, self._attempt)
-        if not error:
-            return f"The script {processes.how_it_ended(code)}.", files.tail(self._log, 20)
-        return f"The script failed with {error.summary}", error.traceback or files.tail(self._log, 20)
+    def failure(self, code: int) -> Verdict:
+        """With a traceback, or the end of the log."""
+        error, output = self.error or ScriptError.read(self._folder, self._attempt), self._log.last_lines(20)
+        verdict = Verdict(
+            Status.FAILED, f"The script {processes.how_it_ended(code)}.", shell_status(code), output
+        )
+        if error:
+            return replace(
+                verdict, reason=f"The script failed with {error.summary}", traceback=error.traceback or output
+            )
+        if code == -signal.SIGKILL and memory.kills() > self._memory_kills:
+            peak = 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+            return replace(verdict, reason=f"The script {memory.killed_by_the_kernel(peak)}", cause="memory")
+        return verdict

@@ -11,12 +11,14 @@ from dask_oarnight.night.common import messages
 from dask_oarnight.night.common.link import LONGEST_MESSAGE, Link, tls
 from dask_oarnight.night.common.messages import Message
 from dask_oarnight.night.common.plan import LOOPBACK
+from dask_oarnight.night.supervisor.causes import Causes
 from dask_oarnight.night.supervisor.children import settled
 from dask_oarnight.night.supervisor.fast_network import FastNetwork
 from dask_oarnight.night.supervisor.hangs import Hangs
 from dask_oarnight.night.supervisor.node_table import NodeState, NodeTable
 from dask_oarnight.runs.events import Trouble
 from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.script_error import ScriptError
 from dask_oarnight.runs.states import Status
 from dask_oarnight.runs.worker_names import node_of
 
@@ -32,9 +34,12 @@ class Owner(Protocol):
     """The supervisor, as its server sees it."""
 
     hangs: Hangs
+    causes: Causes
 
+    def script_failed(self, error: ScriptError) -> None: ...
     def note(self, words: str) -> None: ...
     def node_failed(self, node: NodeState) -> None: ...
+    def node_staged(self, node: NodeState) -> None: ...
     def stop(self, status: Status, reason: str, requested: bool = False) -> None: ...
     def abort(self, status: Status, reason: str) -> None: ...
 
@@ -68,6 +73,7 @@ class SupervisorServer:
         self._stop_order: messages.Stop | None = None
         self._closing = False
         self._flushed: asyncio.Future[bool] = self._loop.create_future()
+        self._tasks_ended: asyncio.Future[None] = self._loop.create_future()
         chosen = folder.request.interface if folder.record.automatic_interface else None
         self.fast_network = FastNetwork(chosen, owner.note, self._direct_all)
         self._began, self._first_start = self._loop.time(), 0.0
@@ -112,6 +118,10 @@ class SupervisorServer:
         match question:
             case messages.Note(words):
                 self._owner.note(words)
+            case messages.OutOfMemory():
+                self._owner.causes.hear(question)
+            case messages.ScriptFailed(summary, traceback):
+                self._owner.script_failed(ScriptError(summary, traceback))
             case messages.Interrupt(reason):
                 self._owner.stop(Status.INTERRUPTED, f"The run asked to stop: {reason}", requested=True)
             case messages.Scale(names, enforce):
@@ -144,11 +154,15 @@ class SupervisorServer:
                     self._changed(node)
                 case messages.Note(words):
                     self._owner.note(words)
-                case messages.Staged(unmatched):
-                    node.unmatched = unmatched
+                case messages.Staged(unmatched, failure):
+                    node.unmatched, node.undelivered = unmatched, failure
+                    if not failure:
+                        self._owner.node_staged(node)
+                case messages.OutOfMemory():
+                    self._owner.causes.hear(message)
                 case messages.NodeTrouble(trouble, reason):
                     self.fail_node(node, trouble, reason)
-                case messages.Overdue() if self._scheduler:
+                case messages.Overdue() | messages.NodeChecked() if self._scheduler:
                     self._scheduler.send(message)
                 case _:
                     self._owner.hangs.hear(link, message)
@@ -187,14 +201,24 @@ class SupervisorServer:
                 self._owner.note(words)
             case messages.Unplaceable(words):
                 self._owner.hangs.hear_of_unplaceable(words)
-            case messages.KillWorker(worker) if agent := self._agents.get(node_of(worker)):
-                agent.send(message)
+            case messages.TasksEnded() if not self._tasks_ended.done():
+                self._tasks_ended.set_result(None)
+            case messages.OutOfMemory():
+                self._owner.causes.hear(message)
+            case messages.KillWorker(worker) | messages.Relieve(worker) | messages.Relieved(worker):
+                if agent := self._agents.get(node_of(worker)):
+                    agent.send(message)
+            case messages.CheckNode(name) if name in self._agents:
+                self._agents[name].send(message)
+            case messages.CheckNode(name) if self._scheduler:
+                self._scheduler.send(messages.NodeChecked(name, ""))
             case messages.NodeFaulty(name, reason) if name in nodes:
                 self.fail_node(nodes[name], "faulty", reason)
             case messages.NodeRetired(name) if name in nodes:
                 self._direct(nodes[name])
             case messages.WorkerJoined(worker) if node := nodes.get(node_of(worker)):
                 node.joined.add(worker)
+                node.has_worked = True
                 self._changed(node)
             case messages.WorkerLeft(worker) if node := nodes.get(node_of(worker)):
                 node.joined.discard(worker)
@@ -308,6 +332,13 @@ class SupervisorServer:
     def ignore_node_failures(self) -> None:
         """From now on a node's end is expected."""
         self._closing = True
+
+    async def tasks_ended(self) -> None:
+        """After a script that ended well. If the scheduler dies meanwhile, that ends the attempt."""
+        if self._scheduler:
+            self._scheduler.send(messages.AwaitTasks())
+        if self._scheduler or self.settled.is_set():
+            await asyncio.shield(self._tasks_ended)
 
     async def flush_figures(self) -> None:
         if self._scheduler:

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -13,11 +14,14 @@ from dask_oarnight.freezing import changes
 from dask_oarnight.night.common.messages import RunningTask
 from dask_oarnight.night.supervisor.account import Account, Verdict, logger
 from dask_oarnight.night.supervisor.agent_launcher import AgentLauncher
-from dask_oarnight.night.supervisor.children import Children, settled
+from dask_oarnight.night.supervisor.causes import Causes
+from dask_oarnight.night.supervisor.child_logs import ChildLogs
+from dask_oarnight.night.supervisor.children import Child, Children, settled
 from dask_oarnight.night.supervisor.hangs import Hangs, describe
 from dask_oarnight.night.supervisor.rebooking import Rebooking
 from dask_oarnight.night.supervisor.script_process import ScriptProcess
 from dask_oarnight.night.supervisor.server import SupervisorServer
+from dask_oarnight.night.supervisor.stage_out import StageOut
 from dask_oarnight.night.supervisor.time_limits import TimeLimits
 from dask_oarnight.runs import events, progress_check
 from dask_oarnight.runs.bad_nodes import BadNodes
@@ -25,6 +29,8 @@ from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.states import Status
 
 _SHORTEST_REPORT = 3
+# For the verdict, once the nodes have had all the rest.
+_LAST_WORDS = 1
 
 # The run that takes the job over, and its attempt.
 Successor = tuple[RunFolder, int]
@@ -46,6 +52,8 @@ class WindUp:
     agent_launcher: AgentLauncher
     rebooking: Rebooking
     hangs: Hangs
+    causes: Causes
+    logs: ChildLogs
     scratch: str
     # A summary of the checkpoint directory at the start.
     checkpoint: list[int]
@@ -61,24 +69,32 @@ class WindUp:
             # Their stacks hold only our own wait for a process.
             self._cut_commands = [replace(task, stack=None) for task in await self._running_tasks()]
 
-    async def carry_out(self, verdict: Verdict, script: ScriptProcess, spare: list[str]) -> Successor | None:
-        """``spare`` names the job's nodes that this run did not use."""
+    async def carry_out(
+        self, verdict: Verdict, script: ScriptProcess, spare: list[str]
+    ) -> tuple[Verdict, Successor | None]:
+        """Returns the final verdict. ``spare`` names the job's nodes that this run did not use."""
+        verdict = self.causes.explain(verdict, self.hangs.is_stalled)
         logger.info("%s. %s", verdict.status, verdict.reason or "")
         verdict = replace(verdict, traceback=(verdict.traceback or "")[-4000:] or None)
+        stage_out = StageOut(self.folder, self.number, self.account, self.server, self.allocation.here)
         # Recorded before the slow part, in case the walltime strikes during it.
-        self._record_verdict(verdict)
+        self._record_verdict(stage_out.for_now(verdict))
         if verdict.status is Status.TIMED_OUT:
             await self._name_unfinished_tasks()
         await script.end(patience=min(max(self.limits.margin / 10, 1), 5))
         self.server.ignore_node_failures()
-        await self.server.flush_figures()
+        await asyncio.gather(self.server.flush_figures(), asyncio.to_thread(self.logs.close))
         with suppress(DamagedRun, OSError):  # The agents must be dismissed all the same.
             self._record_findings()
+        await stage_out.prepare()
         self.server.dismiss_agents()
-        report = self.children.start(
-            backlog.report_command(self.folder), self.folder.log(self.number, "supervisor")
-        )
-        await self._wait_for_agents()
+        if self.folder.request.stage_out:
+            verdict = await stage_out.conclude(verdict, in_time=await self._wait_for_agents())
+            self._record_verdict(verdict)
+            report = self._start_report()
+        else:
+            report = self._start_report()
+            await self._wait_for_agents()
         self.server.dismiss_scheduler()
         if verdict.status is not Status.COMPLETED:
             self._record_verdict(verdict)  # Tasks may have saved results since.
@@ -101,7 +117,7 @@ class WindUp:
         self.children.kill_all()
         if not self.folder.request.stage_out:  # Else the agent alone knows whether the files are safe.
             shutil.rmtree(self.scratch, ignore_errors=True)
-        return successor
+        return verdict, successor
 
     async def _running_tasks(self) -> list[RunningTask]:
         return await self.hangs.running_tasks(self.server.agents(), timeout=min(self.limits.left() / 4, 3))
@@ -117,16 +133,32 @@ class WindUp:
         for directory in self.folder.all_autosaved():
             await asyncio.to_thread(shutil.rmtree, directory, ignore_errors=True)
 
-    async def _wait_for_agents(self) -> None:
+    def _start_report(self) -> Child:
+        return self.children.start(
+            backlog.report_command(self.folder), self.folder.log(self.number, "supervisor")
+        )
+
+    async def _wait_for_agents(self) -> bool:
+        """Returns whether they ended in time."""
         request, nodes = self.folder.request, self.server.node_table.nodes.values()
-        linked = [self.agent_launcher.agents[node.name].exit for node in nodes if self.server.is_linked(node)]
+        # The control node has the script's files, even if its agent is only starting.
+        awaited = (
+            n
+            for n in nodes
+            if self.server.is_linked(n) or (request.stage_out and n.name == self.allocation.here)
+        )
+        agents = self.agent_launcher.agents
+        exits = [agents[node.name].exit for node in awaited if node.name in agents]
         has_work = request.stage_out or request.job_script_epilogue
-        if not await settled(linked, self.limits.left() if has_work else 10):
-            self.account.note("Some nodes had not finished when the job ended.")
-        if request.stage_out:
-            await self.server.agents_gone()
-            for words in self.server.node_table.staging_notes(self.number):
-                self.account.note(words)
+        give_up = time.monotonic() + (self.limits.left() - _LAST_WORDS if has_work else 10)
+        # The command that started an agent on a lost node may never end.
+        while not await settled(exits, min(give_up - time.monotonic(), 1)):
+            if not self.server.agents() and self.server.node_table.nodes[self.allocation.here].was_linked:
+                break
+            if time.monotonic() >= give_up:
+                self.account.note("Some nodes had not finished when the job ended.")
+                return False
+        return True
 
     def _pass_job_on(self, spare: list[str]) -> Successor | None:
         hosts = [*(node.name for node in self.server.node_table.usable), *spare]

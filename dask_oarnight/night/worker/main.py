@@ -2,8 +2,9 @@
 
 import asyncio
 import os
+import shutil
 import time
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
 from typing import Any
 
@@ -27,7 +28,8 @@ def dask_setup(worker: Worker) -> None:
     own = session()
     assert own
     with suppress(OSError):  # Its output then goes to the node's log.
-        path = own.folder.log(own.attempt, f"worker-{worker.name}")
+        # The agent copies it to the run's folder.
+        path = process.worker_directory() / f"{worker.name}.log"
         log = private_opener(str(path), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(log, 1)
         os.dup2(log, 2)
@@ -73,9 +75,16 @@ def dask_setup(worker: Worker) -> None:
         await asyncio.to_thread(checkpoint.flush_logs)
         return checkpoint.reused()
 
-    dask_internals.add_handlers(
-        worker, {messages.StopTasks.op: stop, messages.DrainTasks.op: drain, messages.CountReused.op: reused}
-    )
+    async def has_path(path: str) -> bool:
+        return await asyncio.to_thread(lambda: os.path.exists(path) or bool(shutil.which(path)))
+
+    handlers: dict[str, Callable[..., object]] = {
+        messages.StopTasks.op: stop,
+        messages.DrainTasks.op: drain,
+        messages.CountReused.op: reused,
+        messages.HasPath.op: has_path,
+    }
+    dask_internals.add_handlers(worker, handlers)
     if own.folder.uses_autosave and dask_internals.can_read_graphs():
         from dask_oarnight.night.worker import autosave
 

@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -25,6 +26,14 @@ def scratch(tmp_path):
         (tmp_path / "scratch" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "scratch" / name).write_text(name)
     return tmp_path / "scratch"
+
+
+def staging_of(scratch, node="gros-1"):
+    """Each file goes under its own path."""
+    placement = SimpleNamespace(
+        target=lambda home, relative, _: home / relative, is_superseded=lambda *_: False
+    )
+    return Staging(scratch, node, placement)
 
 
 def contents(folder):
@@ -53,7 +62,7 @@ def contents(folder):
     ],
 )
 def test_patterns(scratch, home, pattern, expected):
-    staging = Staging(scratch, "gros-1")
+    staging = staging_of(scratch)
     assert staging.bring_home([pattern], home).notes == []
     assert contents(home) == {name: name for name in expected}
     assert {name for name in ALL if is_named(name, [pattern])} == expected
@@ -74,7 +83,7 @@ def test_files_come_home_without_their_inputs_and_overwrite_nothing(scratch, hom
     (home / "data").mkdir()
     for name, content in {"data/in.txt": "input", "a.csv": "mine"}.items():
         (home / name).write_text(content)
-    staging = Staging(scratch, "gros-1.nancy")
+    staging = staging_of(scratch, "gros-1.nancy")
     staging.bring_in([str(home / "data")])
     (scratch / "data/new.txt").write_text("made")
     if not hard_links:
@@ -82,7 +91,7 @@ def test_files_come_home_without_their_inputs_and_overwrite_nothing(scratch, hom
         monkeypatch.setattr(shutil, "copystat", refuse)
     (note,) = staging.bring_home(["a.csv", "data", "data/*"], home).notes
     assert "overwrites nothing" in note
-    assert not Staging(scratch, "gros-1.nancy").bring_home(["a.csv"], home).failures
+    assert not staging_of(scratch, "gros-1.nancy").bring_home(["a.csv"], home).failures
     assert contents(home) == {
         "data/in.txt": "input",
         "data/new.txt": "made",
@@ -93,7 +102,7 @@ def test_files_come_home_without_their_inputs_and_overwrite_nothing(scratch, hom
 
 def test_a_failed_copy_stops_no_other_and_says_where_the_files_are(scratch, home):
     (home / "out").touch()
-    delivery = Staging(scratch, "gros-1").bring_home(["."], home)
+    delivery = staging_of(scratch).bring_home(["."], home)
     assert contents(home).keys() == TOP | {"out"}
     assert len(delivery.failures) == len(OUT)
     assert "could not write" in delivery.notes[0]
@@ -108,7 +117,7 @@ def test_links_empty_folders_and_pipes(scratch, home, tmp_path):
     links = {"best": "../a.csv", "last": "../out/deep", "up": "..", "broken": "gone", "self": "self"}
     for name, destination in (links | {"corpus": tmp_path / "corpus"}).items():
         (scratch / "new" / name).symlink_to(destination)
-    delivery = Staging(scratch, "gros-1").bring_home(["new"], home)
+    delivery = staging_of(scratch).bring_home(["new"], home)
     shutil.move(scratch, moved := tmp_path / "moved")
     assert (delivery.failures, len(delivery.notes)) == ([], 4)
     assert (home / "new/best").read_text() == "a.csv"
@@ -120,7 +129,7 @@ def test_links_empty_folders_and_pipes(scratch, home, tmp_path):
         "self",
         "corpus",
     }
-    Staging(moved, "gros-1").bring_home(["new/corpus"], tmp_path / "other")
+    staging_of(moved).bring_home(["new/corpus"], tmp_path / "other")
     assert contents(tmp_path / "other") == {"new/corpus/huge": "huge"}
 
 
@@ -131,7 +140,7 @@ def test_half_an_input_does_not_come_home(tmp_path, home, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     (tmp_path / "scratch").mkdir()
-    staging = Staging(tmp_path / "scratch", "gros-1")
+    staging = staging_of(tmp_path / "scratch")
     monkeypatch.setattr(shutil, "copy2", fill_the_disk)
     with pytest.raises(OSError, match="No space"):
         staging.bring_in([__file__])

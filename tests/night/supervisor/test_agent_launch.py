@@ -85,8 +85,8 @@ def test_a_slow_first_start_is_told_and_waited_for(tmp_path):
 def test_files_that_were_lost_with_a_node_are_named():
     node_table = NodeTable(["head", "other"])
     for node in node_table.nodes.values():
-        node.workers = {"worker": [1, 1]}
+        node.has_worked = True
     node_table.nodes["head"].unmatched = ["*.csv"]
-    assert "brought theirs home: other." in node_table.staging_notes(1)[0]
+    assert [node.name for node in node_table.silent("head")] == ["other"]
     node_table.nodes["other"].unmatched = []
-    assert node_table.staging_notes(1) == []
+    assert node_table.silent("head") == node_table.unmatched_notes() == []

@@ -1,0 +1,82 @@
+"""Which errors are the machine's, so that another node may do better. Any other would only repeat its side effects."""
+
+import errno
+import os
+import re
+import subprocess
+from collections.abc import Iterator
+
+_NAMES = """
+    EIO ESTALE ENOSPC EROFS ENXIO ENODEV ENOMEM EMFILE ENFILE ENOEXEC EREMOTEIO EHWPOISON EUCLEAN ENOLCK ENOTCONN
+    ETIMEDOUT ENETDOWN ENETUNREACH ENETRESET EHOSTDOWN EHOSTUNREACH ECONNABORTED ECONNREFUSED ECONNRESET ESHUTDOWN
+"""
+_NUMBERS = {getattr(errno, name) for name in _NAMES.split() if hasattr(errno, name)}
+_WORDS = re.compile(
+    "|".join(re.escape(os.strerror(number)) for number in sorted(_NUMBERS))
+    + r"|I/O error|HDF error|cannot open shared object|while loading shared libraries|No module named|GLIBC(XX)?_\d"
+    r"|Illegal instruction|Bus error|Segmentation fault|command not found"
+    r"|\b(cuda|cudnn|cublas|cufft|nccl|nvml|hip|miopen)[\w ]{0,24}(error|fail|not available|unavailable|insufficient)"
+    r"|no (CUDA|NVIDIA|HIP|GPU)|\b(ECC|Xid)\b|\b(GPU|device)\b.{0,40}\b(lost|fallen|fault|failed|error)"
+    r"|\b(bad|faulty|broken) (GPU|device|disk)",
+    re.IGNORECASE,
+)
+# A card that is too small for the task is so on every node.
+_TOO_LARGE = re.compile(r"out.?of.?memory", re.IGNORECASE)
+_OWN_MISTAKES = (
+    ValueError,
+    LookupError,
+    TypeError,
+    AssertionError,
+    AttributeError,
+    ArithmeticError,
+    NameError,
+)
+_CANNOT_START, _LAST_SIGNAL = 126, 128 + 64
+
+
+def in_text(words: str) -> bool:
+    return bool(_WORDS.search(words)) and not _TOO_LARGE.search(words)
+
+
+def in_ending(code: int, last_words: str) -> bool:
+    """Of a program. A shell tells of a signal, or of a program that it cannot start, from 126 up."""
+    return code < 0 or _CANNOT_START <= code <= _LAST_SIGNAL or in_text(last_words)
+
+
+def causes(error: BaseException) -> Iterator[BaseException]:
+    """Libraries wrap what the system told them."""
+    link: BaseException | None = error
+    for _ in range(10):
+        if link is not None:
+            yield link
+            link = link.__cause__
+
+
+def in_error(error: BaseException) -> bool:
+    return any(map(_in_one, causes(error)))
+
+
+def _in_one(error: BaseException) -> bool:
+    if hasattr(error, "is_machines_fault"):
+        return bool(error.is_machines_fault)
+    if isinstance(error, subprocess.CalledProcessError):
+        return in_ending(error.returncode, str(error.stderr or "")[-500:])
+    if isinstance(error, ImportError):
+        return "cannot import name" not in str(error)
+    if isinstance(error, OSError):
+        # Compiled libraries give no number, or one of their own.
+        is_unnumbered = type(error) is OSError and not (isinstance(error.errno, int) and error.errno > 0)
+        is_nameless = isinstance(error, FileNotFoundError) and not missing_path(error)
+        return error.errno in _NUMBERS or is_unnumbered or is_nameless or isinstance(error, ConnectionError)
+    return not isinstance(error, _OWN_MISTAKES) and in_text(f"{type(error).__name__}: {error}"[:2000])
+
+
+def missing_path(error: BaseException) -> str | None:
+    """A mistyped name, or a mount that one node lacks: only the other nodes can tell."""
+    for cause in causes(error):
+        if isinstance(cause, FileNotFoundError):
+            if isinstance(cause.filename, str | bytes | os.PathLike):
+                return os.fsdecode(cause.filename)
+            if found := re.search(r"""(?:^|[\s'"])(/[^\s'"]+)""", str(cause)):
+                return found[1]
+    return None
