@@ -335,7 +335,7 @@ def _sent_error(sent: Any) -> BaseException | None:
     from distributed.protocol import Serialized, deserialize
 
     with suppress(Exception):  # Its class cannot be imported here.
-        error = deserialize(sent.header, sent.frames) if isinstance(sent, Serialized) else pickle.loads(sent)
+        error = pickle.loads(deserialize(sent.header, sent.frames) if isinstance(sent, Serialized) else sent)
         return error if isinstance(error, BaseException) else None
     return None
 

@@ -65,7 +65,8 @@ def test_the_nearest_night_keeps_the_reservation(site):
         booked = folder.history().current.booked
         assert booked.start == site.moment(days, 19).timestamp()
         site.now = booked.start
-        assert site.start(folder, job := site.system.jobs[booked.job_id])
+        job = site.system.jobs[booked.job_id]
+        assert site.start(folder, job)
         site.end(folder, job, "COMPLETED")
 
 

@@ -18,7 +18,7 @@ def source(tmp_path):
     os.close(descriptor)
 
 
-@pytest.mark.parametrize("share", [10**4, 3 * 10**6, 10**7])
+@pytest.mark.parametrize("share", [10**4, 3 * 10**6, 2 * 10**7])
 def test_head_and_tail(source, tmp_path, share):
     log, notes = tmp_path / "script.log", []
     spool = Spool(source, log, share, notes.append)
