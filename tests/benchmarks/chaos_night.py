@@ -18,16 +18,32 @@ SCRIPT = """
     import gate
     gate.tally("scripts", f"{socket.gethostname().partition('.')[0]} {os.getpid()}")
     from distributed import Client
-    from dask_oarnight import checkpointed
+    from dask_oarnight import checkpointed, current_run
+
+    def misbehave(number):
+        if number >= FLOODS_FROM:
+            os.write(1, b"a flood of output\\n" * 300_000)
+        if number == GREEDY and not (IS_FED_ONCE and os.path.exists("fed")):
+            gate.mark("fed")
+            held = b"x" * 450 * 10**6
+            time.sleep(2)
+
+    def store(number, result):
+        (folder := current_run().scratch_directory / "out").mkdir(exist_ok=True)
+        for part in range(PARTS):
+            (folder / f"part.{number * PARTS + part}.csv").write_text(str(sum(result)))
 
     @DECORATOR
     def work(number):
+        misbehave(number)
         time.sleep(0.3)
         gate.tally("ran", f"{number} {os.environ.get('OAR_JOB_ID') or os.environ['SLURM_JOB_ID']}")
         return [number**3 + SEED] * 500
 
     client = Client()
     results = client.gather(client.map(work, range(TASKS)))
+    if PARTS:
+        client.gather(client.map(store, range(TASKS), results))
     gate.mark("result", [VERSION, [sum(result) for result in results]])
 """
 # While the file "broken" is there, it says how batch commands fail.
@@ -42,7 +58,19 @@ BREAKABLE = """
 """
 # Kills are of many kinds, so they are drawn more often.
 FAULTS = ["kill"] * 3 + ["cut_off", "pre_empt", "fill_disk", "break_commands", "crowd"]
-BOOKED, STARTED, SCRIPT_BEGUN = -2, -1, 0
+TASKS_FAULTS = ["flood_logs", "exhaust_memory"]
+BOOKED, STARTED, SCRIPT_BEGUN, STAGING_OUT = -2, -1, 0, TASKS + 1
+# What the reason of an attempt that did not complete must say, for one of the faults that struck.
+NAMED_BY = {
+    "kill": r"killed|SIGKILL|is lost|was lost|EXIT_VALUE_OAREXEC",
+    "cut_off": r"is lost|was lost|a node failed|PING_CHECKER|did not start|not be reached",
+    "pre_empt": r"pre-empted|told to stop \(SIGTERM\)",
+    "fill_disk": r"disk was full|No space left",
+    "break_commands": r"bad day|did not start",
+    "exhaust_memory": r"Memory ran out.*task work-.*limit is 400",
+}
+# What it may say only if that fault struck.
+BLAMES = {"exhaust_memory": r"[Mm]emory", "fill_disk": r"was full|No space", "pre_empt": "pre-empted"}
 
 
 @dataclass
@@ -52,6 +80,7 @@ class Outcome:
     # Those that struck, each as its kind and what it hit.
     faults: list = field(default_factory=list)
     attempts: list = field(default_factory=list)
+    reasons: list = field(default_factory=list)
     # What the user had to type in the morning.
     commands: list = field(default_factory=list)
     repeats: int = 0
@@ -70,52 +99,78 @@ class Night:
         self.seed, self.cluster, self.site = seed, cluster, cluster.fresh_site()
         self.random = random.Random(seed)
         self.saver = self.random.choice(["checkpointed", "autosave"])
-        self.outcome = Outcome(seed, f"{type(cluster).__name__}, {self.saver}")
+        self.stages_out = self.random.random() < 0.5
+        self.outcome = Outcome(
+            seed, f"{type(cluster).__name__}, {self.saver}{', stage_out' * self.stages_out}"
+        )
         # The versions of the code that may run, and the endings that "status" gave during the night.
         self.versions, self.endings = {1}, set()
-        self.has_killed_script = False
+        # Whether the script was killed, or a task made too large for any worker.
+        self.may_fail = False
 
     def plan(self):
         """Each fault comes at a stage of the run's progress, and then after a delay."""
         stages = [BOOKED, STARTED, STARTED, SCRIPT_BEGUN, *range(1, TASKS, 3), TASKS]
+        stages += [STAGING_OUT] * 8 * self.stages_out
         chosen = sorted(self.random.choice(stages) for _ in range(self.random.randint(1, 3)))
         if self.random.random() < 0.4:  # The others then strike during the recovery from the first.
             chosen = chosen[:1] * len(chosen)
         delays = [self.random.uniform(0, 0.5), self.random.uniform(0, 3), self.random.uniform(0, 3)]
         return [
-            (stage, delay, self.random.choice(FAULTS)) for stage, delay in zip(chosen, delays, strict=False)
+            (stage, delay, self.random.choice(FAULTS + TASKS_FAULTS * (stage < TASKS - 5)))
+            for stage, delay in zip(chosen, delays, strict=False)
         ]
 
     def play(self):
         plan = self.plan()
-        self.book(is_pre_emptible=any(kind == "pre_empt" for *_, kind in plan))
+        stages = {kind: max(stage, 0) for stage, _, kind in plan}
+        # These faults are written into the script.
+        self.vices = {
+            "FLOODS_FROM": stages.get("flood_logs", TASKS),
+            "GREEDY": stages.get("exhaust_memory"),
+            "IS_FED_ONCE": self.random.random() < 0.5,
+        }
+        self.book(stages.keys())
         with ThreadPoolExecutor() as pool:
             harms = []
             for stage, delay, kind in plan:
                 wait(lambda: self.progress() >= stage or not self.is_live(), 120, 0.05)  # noqa: B023
                 time.sleep(delay)
-                harms.append(pool.submit(self.strike, kind, random.Random(self.random.random())))
+                harms.append(pool.submit(self.strike, kind, stage, random.Random(self.random.random())))
             for harm in harms:
                 harm.result()
         self.morning()
         return self.outcome
 
-    def book(self, is_pre_emptible):
+    def book(self, kinds):
         site = self.site
         for name in self.cluster.commands:
             site.stand_in(name, BREAKABLE.format(broken=site.inside / "broken", name=name))
         flags = ["--nodes", 2, "--cores", 1, "--max-attempts", 5, "--stop-margin", "15s"]
         flags += ["--autosave"] if self.saver == "autosave" else []
-        flags += self.cluster.pre_emptible if is_pre_emptible else ()
+        flags += self.cluster.pre_emptible if "pre_empt" in kinds else ()
+        flags += ["--memory", "400MB"] if "exhaust_memory" in kinds else []
+        # Enough files for the copying to last, unless they must fit the small disk.
+        self.parts = self.stages_out * (5 if "fill_disk" in kinds else 150)
+        if self.stages_out:
+            flags += ["--stage-out", "out"]
+            if "fill_disk" in kinds:
+                (self.cluster.disk / "out").mkdir()
+                (self.cluster.disk / "out").chmod(0o777)
+                (site.directory / "out").symlink_to(self.cluster.disk_inside / "out")
+        self.out = self.cluster.disk / "out" if "fill_disk" in kinds else site.directory / "out"
         self.run = site.submit(self.source(1), *flags)
         self.folder = site.folder(self.run)
 
     def source(self, version):
         decorator = "checkpointed" if self.saver == "checkpointed" else "(lambda function: function)"
         values = {"DECORATOR": decorator, "SEED": self.seed, "TASKS": TASKS, "VERSION": version}
+        values |= {"PARTS": self.parts, **self.vices}
         return re.sub("|".join(values), lambda name: str(values[name[0]]), SCRIPT)
 
     def progress(self):
+        if self.site.lines("result"):
+            return STAGING_OUT
         if self.site.lines("scripts"):
             return len(self.site.lines("ran"))
         return STARTED if self.folder.history().attempt(1).started else BOOKED
@@ -123,16 +178,17 @@ class Night:
     def is_live(self):
         return self.folder.history().status in LIVE
 
-    def strike(self, kind, chance):
+    def strike(self, kind, stage, chance):
+        is_staging = stage == STAGING_OUT and self.is_live()
         if (details := getattr(self, kind)(chance)) is not None:
-            self.outcome.faults.append((kind, details))
+            self.outcome.faults.append((kind, details + " (in stage_out)" * is_staging))
 
     def kill(self, chance):
         if not (found := wait(self.cluster.processes, 10, 0.3)):
             return None
         host, pid, line = found[int(chance.random() * len(found))]
         self.cluster.root(host, "sh", "-c", f"kill -KILL {pid} || :")
-        self.has_killed_script |= f"{host} {pid}" in self.site.lines("scripts") or "night script" in line
+        self.may_fail |= f"{host} {pid}" in self.site.lines("scripts") or "night script" in line
         return f"{host}: {re.sub(r'/[^ ]*/', '', line)[:60]}"
 
     def cut_off(self, chance):
@@ -157,6 +213,14 @@ class Night:
                 time.sleep(1)
         filler.unlink()
         return f"for {seconds:.0f} s"
+
+    def flood_logs(self, chance):
+        """Each task prints more than the runs' disk holds."""
+        return f"from task {self.vices['FLOODS_FROM']}"
+
+    def exhaust_memory(self, chance):
+        self.may_fail |= not self.vices["IS_FED_ONCE"]
+        return f"in task {self.vices['GREEDY']}, {'once' if self.vices['IS_FED_ONCE'] else 'each time'}"
 
     def break_commands(self, chance):
         way, seconds = chance.choice(["error", "silence", "nonsense", "lost-answer"]), chance.uniform(3, 20)
@@ -195,29 +259,48 @@ class Night:
     def morning(self):
         outcome, status = self.outcome, self.settle()
         kinds = [kind for kind, _ in outcome.faults]
-        may_fail = self.has_killed_script or "fill_disk" in kinds
         is_false = status["status"] in ("RUNNING", "CANCELLED", "TIMED_OUT") or self.endings - {
             status["status"]
         }
-        if is_false or (status["status"] == "FAILED" and not may_fail):
+        if is_false or (status["status"] == "FAILED" and not self.may_fail):
             outcome.problems.append(
                 f"false status: {status['status']} {self.endings or ''} {status['reason']}"
             )
         while status["status"] != "COMPLETED" and len(outcome.commands) < 2 and not outcome.problems:
             command = ["deploy"] if status["status"] in LIVE else ["resume", self.run]
+            if command[0] == "resume" and "exhaust_memory" in kinds:
+                command += ["--memory", "800MB"]
             outcome.commands.append(f"{command[0]} ({status['status']}: {status['reason']})")
             self.site.oarnight(*command, code=None)
             status = self.settle()
         outcome.attempts = [attempt["status"] for attempt in status["attempts"]]
+        self.check_reasons(kinds)
         if outcome.problems:
             return
         expected = [500 * (number**3 + self.seed) for number in range(TASKS)]
         result = self.site.lines("result")
         if status["status"] != "COMPLETED" or result not in [[str([v, expected])] for v in self.versions]:
             outcome.problems.append(f"wrong or no result: {status['status']} {result}")
+        staged = {path.name: path.read_text() for path in self.out.glob("[!.]*")}
+        wanted = {f"part.{n}.csv": str(expected[n // self.parts]) for n in range(TASKS * self.parts)}
+        if staged != wanted:
+            outcome.problems.append(
+                f"stage_out: {sorted(staged.items() ^ wanted.items())[:5]} of {len(staged)}"
+            )
         ran = self.site.lines("ran")
         outcome.repeats = len(ran) - TASKS
         # Autosave loads values in a later job only: within one, Dask computes again what a lost worker held.
         lost = len(set(ran)) - TASKS if self.saver == "autosave" else outcome.repeats
         if lost > MOST_REPEATS_PER_FAULT * len(kinds) and "fill_disk" not in kinds:
             outcome.problems.append(f"lost results: {lost} tasks were done again")
+
+    def check_reasons(self, kinds):
+        outcome, attempts = self.outcome, self.folder.history().attempts
+        outcome.reasons = [
+            each.outcome.reason or "" for each in attempts if each.outcome and each.status != "COMPLETED"
+        ]
+        for reason in outcome.reasons:
+            if not any(re.search(NAMED_BY[kind], reason, re.DOTALL) for kind in NAMED_BY.keys() & kinds):
+                outcome.problems.append(f"names no fault that struck: {reason}")
+            if any(re.search(BLAMES[kind], reason) for kind in BLAMES.keys() - kinds):
+                outcome.problems.append(f"names a fault that did not strike: {reason}")

@@ -25,7 +25,7 @@ from dask_oarnight.night.common.gpus import Gpu
 from dask_oarnight.night.common.link import Link
 from dask_oarnight.night.common.placement import Placement
 from dask_oarnight.night.common.plan import Plan, forks_workers, scratch_notes, scratch_path
-from dask_oarnight.night.common.staging import Staging
+from dask_oarnight.night.common.staging import Delivery, Staging
 from dask_oarnight.runs import events, files, prologue_errors
 from dask_oarnight.runs.folder import RunFolder
 
@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
 # For the epilogue, beyond the start of the clean stop. The job's end may come first.
 _EPILOGUE_OVERTIME = 3600
+# A shared disk may be full for a moment only.
+_PAUSES_FOR_ROOM = (2, 6, 16)
 
 
 def serve_node(folder: RunFolder, attempt: int, node: str) -> None:
@@ -177,25 +179,34 @@ class _Agent:
 
     def _wrap_up(self, link: Link, is_heard: bool) -> bool:
         """Bring files home and run the epilogue. Returns whether every named file is home."""
-        request, home = self._folder.request, Path(self._plan.directory)
+        request = self._folder.request
 
         def tell(notes: list[str]) -> None:
             for words in notes:
                 link.send(messages.Note(words))
 
         # Before the epilogue, which may clear the disk; and again after it, for the files that it makes.
-        delivery = self._staging.bring_home(request.stage_out, home)
+        delivery = self._bring_home()
         tell(delivery.notes)
         if request.job_script_epilogue:
             patience = int(max(self._plan.deadline - time.time(), 0)) + _EPILOGUE_OVERTIME
             tell(health.run_epilogue(request, self._plan.directory, self._node, patience))
-            delivery = self._staging.bring_home(request.stage_out, home)
+            delivery = self._bring_home()
             tell(delivery.notes)
         link.send(messages.Staged(self._staging.unmatched(request.stage_out), delivery.failure))
         if request.stage_out and not delivery.failures and not is_heard:
             with suppress(OSError):  # What it did is then done again.
                 self._folder.journal("agent").record(events.Staged(attempt=self._attempt, host=self._node))
         return not delivery.failures
+
+    def _bring_home(self) -> Delivery:
+        patterns, home = self._folder.request.stage_out, Path(self._plan.directory)
+        delivery = self._staging.bring_home(patterns, home)
+        for pause in _PAUSES_FOR_ROOM:
+            if delivery.lacks_room and time.time() + pause < self._plan.deadline:
+                time.sleep(pause)
+                delivery = self._staging.bring_home(patterns, home)
+        return delivery
 
     async def _prepare(self, link: Link) -> None:
         with self._reporting_trouble(link):

@@ -14,6 +14,7 @@ from pathlib import Path, PurePath
 
 from dask_oarnight import text
 from dask_oarnight.night.common.placement import Placement
+from dask_oarnight.runs import files
 
 # What a pattern still asks of a path, one entry for each folder level. Empty: all from here down is named.
 _Levels = tuple[str, ...]
@@ -87,6 +88,7 @@ class Delivery:
     notes: list[str] = field(default_factory=list)
     # If any, scratch holds the only copy of something.
     failures: list[str] = field(default_factory=list)
+    lacks_room: bool = False
 
     @property
     def failure(self) -> str:
@@ -175,6 +177,7 @@ class Staging:
             yield
         except OSError as error:
             delivery.failures.append(f"{source.relative_to(self._scratch)} ({error.strerror or error})")
+            delivery.lacks_room |= files.is_lack_of_room(error)
 
     def _find(self, folder: Path, wanted: set[_Levels], pattern: str, delivery: Delivery) -> Iterator[Path]:
         """Files, empty folders, and the links that are not followed."""
