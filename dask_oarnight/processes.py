@@ -100,4 +100,4 @@ def how_it_ended(code: int) -> str:
     if code >= 0:
         return f"exited with status {code}"
     name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
-    return f"was killed by {name}" + (", perhaps for lack of memory" if -code == signal.SIGKILL else "")
+    return f"was killed by {name}"

@@ -29,6 +29,7 @@ COMMAND_TIMEOUT: float = 60
 SUBMISSION_PATIENCE = 5
 
 Phase = Literal["waiting", "running", "ended", "unknown"]
+StopCause = Literal["deleted", "pre-empted", "node failed"]
 
 
 class Busy(NoRoom):
@@ -195,9 +196,9 @@ class InsideJob(ABC):
         """Whether a command from ``on_node`` failed because of that node, and not because of us."""
         return False
 
-    def was_deleted(self, job_id: str) -> bool:
-        """After a SIGTERM before the job's end: whether someone asked for that. Never raises."""
-        return False
+    def why_stopped(self, job_id: str) -> StopCause | None:
+        """After a SIGTERM before the job's end. Never raises."""
+        return None
 
 
 class Backend(InsideJob):

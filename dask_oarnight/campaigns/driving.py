@@ -59,7 +59,7 @@ def cause(error: BaseException) -> str:
     if isinstance(error, CommandFailed):
         return str(error)
     if isinstance(error, KilledWorker):
-        return "was running each time a worker died, perhaps for lack of memory"
+        return "was running each time a worker died"
     return f"could not be run: {type(error).__name__}: {error}"[:300]
 
 

@@ -1,7 +1,6 @@
 """Runs one process for a task: with its own output, its share of the node, and its part in the clean stop."""
 
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -165,17 +164,12 @@ class Execution:
             _orphan_killer.tell(b"-", leader)
         if not stopped and not timed_out and code in (-signal.SIGTERM, -signal.SIGKILL):
             stopped = self._told.wait(_KILL_SPREAD)
-        is_killed = not stopped and not timed_out and processes.shell_status(code) == 128 + signal.SIGKILL
-        if is_killed and memory.kills() > kills:
-            self._tell_of_memory(output)
+        if not stopped and not timed_out and (killed := memory.kill_of_child(code, kills)):
+            words = f"Command {os.path.basename(output)}, on {own_node()}, {killed}"
+            with suppress(OARNightError):  # The job is ending.
+                self._own.tell(messages.OutOfMemory(words))
             return Outcome(code, duration, stopped, is_out_of_memory=True)
         return Outcome(code, duration, stopped, timed_out)
-
-    def _tell_of_memory(self, output: str) -> None:
-        peak = 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-        words = f"Command {os.path.basename(output)}, on {own_node()}, {memory.killed_by_the_kernel(peak)}"
-        with suppress(OARNightError):  # The job is ending.
-            self._own.tell(messages.OutOfMemory(words))
 
     def _overruns(self, process: "subprocess.Popen[bytes]") -> bool:
         """Wait for the process, and kill it with all that it has started if it passes ``task_timeout``."""

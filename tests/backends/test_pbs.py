@@ -132,15 +132,17 @@ def test_an_unknown_job_does_not_hide_the_others(openpbs, commands):
     assert [job.phase for job in jobs.values()] == ["ended", "waiting", "unknown"]
 
 
-@pytest.mark.parametrize(("deleter", "is_deletion"), [("alice", True), ("Scheduler", False), (None, False)])
+@pytest.mark.parametrize(
+    ("deleter", "cause"), [("alice", "deleted"), ("Scheduler", "pre-empted"), (None, None)]
+)
 def test_a_sigterm_is_a_qdel_only_if_the_server_names_the_user(
-    openpbs, commands, monkeypatch, deleter, is_deletion
+    openpbs, commands, monkeypatch, deleter, cause
 ):
     monkeypatch.setattr("dask_oarnight.backends.pbs.user_name", lambda: "alice")
     listing = json.loads((CAPTURES / "openpbs/qstat-running.json").read_text())
     listing["Jobs"]["129.front"]["comment"] += f" and terminated by {deleter}@front" if deleter else ""
     commands.answer("qstat -f *", stdout=json.dumps(listing))
-    assert openpbs.was_deleted("129.front") is is_deletion
+    assert openpbs.why_stopped("129.front") == cause
 
 
 def test_a_gpu_comes_with_its_share_of_the_cores(openpbs, commands, submission):

@@ -138,18 +138,18 @@ def test_a_silent_controller_does_not_end_jobs(commands):
 
 
 @pytest.mark.parametrize(
-    ("line", "deleted"),
+    ("line", "cause"),
     [
-        ("COMPLETING|None|N/A", True),
-        ("COMPLETING|TimeLimit|N/A", False),
-        ("COMPLETING|None|1798196070", False),
-        ("NODE_FAIL|NodeDown|N/A", False),
-        ("RUNNING|None|N/A", False),
+        ("COMPLETING|None|N/A", "deleted"),
+        ("COMPLETING|TimeLimit|N/A", None),
+        ("COMPLETING|None|1798196070", "pre-empted"),
+        ("NODE_FAIL|NodeDown|N/A", "node failed"),
+        ("RUNNING|None|N/A", None),
     ],
 )
-def test_only_a_scancel_counts_as_one(line, deleted):
+def test_only_a_scancel_counts_as_one(line, cause):
     """All but the last are what Slurm 22.05 told a job that had just got SIGTERM."""
-    assert parsing.was_cancelled(line) is deleted
+    assert parsing.stop_cause(line) == cause
 
 
 def test_partitions_of_mixed_nodes():

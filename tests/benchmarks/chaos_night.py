@@ -64,7 +64,7 @@ BOOKED, STARTED, SCRIPT_BEGUN, STAGING_OUT = -2, -1, 0, TASKS + 1
 NAMED_BY = {
     "kill": r"killed|SIGKILL|is lost|was lost|EXIT_VALUE_OAREXEC",
     "cut_off": r"is lost|was lost|a node failed|PING_CHECKER|did not start|not be reached",
-    "pre_empt": r"pre-empted|told to stop \(SIGTERM\)",
+    "pre_empt": "pre-empted",
     "fill_disk": r"disk was full|No space left",
     "break_commands": r"bad day|did not start",
     "exhaust_memory": r"Memory ran out.*task work-.*limit is 400",
@@ -151,7 +151,7 @@ class Night:
         flags += self.cluster.pre_emptible if "pre_empt" in kinds else ()
         flags += ["--memory", "400MB"] if "exhaust_memory" in kinds else []
         # Enough files for the copying to last, unless they must fit the small disk.
-        self.parts = self.stages_out * (5 if "fill_disk" in kinds else 150)
+        self.parts = self.stages_out * (5 if "fill_disk" in kinds else 400)
         if self.stages_out:
             flags += ["--stage-out", "out"]
             if "fill_disk" in kinds:

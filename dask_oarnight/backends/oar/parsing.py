@@ -44,7 +44,9 @@ _VERDICT = re.compile(
     re.MULTILINE,
 )
 _CHATTER = re.compile(r"OAR_JOB_ID=|waiting (for )?(validation|approval)|Modify resource description|INFO:")
-_ROUTINE_EVENTS = re.compile(r"SWITCH_INTO|CHECKPOINT|REDUCE|NOTIFICATION|SEND_KILL|FRAG_JOB|SIG|RESUBMIT")
+_ROUTINE_EVENTS = re.compile(
+    r"SWITCH_INTO|CHECKPOINT|REDUCE|NOTIFICATION|SEND_KILL|FRAG_JOB|SIG|RESUBMIT|PRIORITY"
+)
 
 
 def parse_json(output: str) -> Any:
@@ -151,6 +153,11 @@ def _verdict(job_id: str, record: Record) -> tuple[Status, str]:
         return Status.CANCELLED, f"Job {job_id} was deleted with oardel by {deleter[1]}."
     if events.keys() & {"WORKING_DIRECTORY", "OUTPUT_FILES", "USER_SHELL"}:
         return Status.FAILED, f"OAR could not launch job {job_id} ({trouble})."
+    if record["state"] == "Terminated" and not trouble and not deleter:
+        return (
+            Status.INTERRUPTED,
+            f"Job {job_id} has no exit status: OAR's executor was killed, or its node lost.",
+        )
     cause = (
         trouble or (f"deleted by {deleter[1]}" if deleter else record.get("message")) or "no event says why"
     )

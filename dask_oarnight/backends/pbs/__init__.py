@@ -18,6 +18,7 @@ from dask_oarnight.backends.base import (
     Allocation,
     Job,
     NotSent,
+    StopCause,
     Submission,
     Unreadable,
     booked_cores,
@@ -240,11 +241,11 @@ class PbsBackend(QueueingBackend):
     def in_job(self) -> bool:
         return "PBS_JOBID" in os.environ
 
-    def was_deleted(self, job_id: str) -> bool:
+    def why_stopped(self, job_id: str) -> StopCause | None:
         # SIGTERM also comes with pre-emption, a node's shutdown and the end of a reservation.
         with suppress(OARNightError):  # In doubt, the run continues.
-            return parsing.was_deleted(self._records([job_id]).get(job_id, {}), user_name())
-        return False
+            return parsing.stop_cause(self._records([job_id]).get(job_id, {}), user_name())
+        return None
 
     def allocation(self) -> Allocation:
         job_id = os.environ["PBS_JOBID"]

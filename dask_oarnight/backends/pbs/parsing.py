@@ -9,7 +9,7 @@ from datetime import datetime, timezone
 from typing import Any
 from xml.etree import ElementTree
 
-from dask_oarnight.backends.base import Job, Node, OverLimit, clock_seconds
+from dask_oarnight.backends.base import Job, Node, OverLimit, StopCause, clock_seconds
 from dask_oarnight.backends.queueing import Machine, short_name, words_of
 from dask_oarnight.errors import BackendDown, Refused
 from dask_oarnight.runs.states import Status
@@ -115,9 +115,12 @@ def is_gone(job_id: str, complaints: str) -> bool:
     return any(GONE.search(line) and number.search(line) for line in complaints.splitlines())
 
 
-def was_deleted(record: Record, user: str) -> bool:
+def stop_cause(record: Record, user: str) -> StopCause | None:
     """OpenPBS and PBS Pro name the deleter at once. The scheduler is one too, when it pre-empts."""
-    return f"terminated by {user}@" in record.get("comment", "")
+    comment = record.get("comment", "")
+    if f"terminated by {user}@" in comment:
+        return "deleted"
+    return "pre-empted" if "terminated by Scheduler@" in comment else None
 
 
 def server_name(output: str) -> str:

@@ -14,6 +14,7 @@ from dask_oarnight.backends.base import (
     Allocation,
     HeldJob,
     Job,
+    StopCause,
     Submission,
     call,
     hook_name,
@@ -185,11 +186,11 @@ class SlurmBackend(QueueingBackend):
     def in_job(self) -> bool:
         return "SLURM_JOB_ID" in os.environ
 
-    def was_deleted(self, job_id: str) -> bool:
+    def why_stopped(self, job_id: str) -> StopCause | None:
         selection = ["--states=all", f"--jobs={job_id}", f"--Format={parsing.STOP_FORMAT}"]
         with suppress(BackendDown):  # In doubt, the run continues.
-            return parsing.was_cancelled(_ask("squeue", "--noheader", *selection, patience=1 / 12))
-        return False
+            return parsing.stop_cause(_ask("squeue", "--noheader", *selection, patience=1 / 12))
+        return None
 
     def held_job(self, job_id: str) -> HeldJob:
         result = call(

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from dask_oarnight.backends import held_jobs
-from dask_oarnight.backends.base import HeldJob, Job, Node, OverLimit, Unreadable, reading
+from dask_oarnight.backends.base import HeldJob, Job, Node, OverLimit, StopCause, Unreadable, reading
 from dask_oarnight.backends.queueing import Machine, words_of
 from dask_oarnight.errors import BackendDown, Refused
 from dask_oarnight.runs.states import Status
@@ -135,13 +135,17 @@ def is_forgotten(result: subprocess.CompletedProcess[str]) -> bool:
     return result.returncode == 1 and "Invalid job id specified" in result.stderr + result.stdout
 
 
-def was_cancelled(output: str) -> bool:
-    """While a job's processes live, its state may not say why it ends. So the other causes are ruled out."""
+def stop_cause(output: str) -> StopCause | None:
+    """While a job's processes live, its state may not say why it ends. So a deletion is what is left."""
 
-    def is_scancel(state: str, reason: str, preempted: str) -> bool:
-        return state in ("COMPLETING", "CANCELLED") and reason == "None" and not _epoch(preempted)
+    def cause(state: str, reason: str, preempted: str) -> StopCause | None:
+        if _epoch(preempted):
+            return "pre-empted"
+        if state == "NODE_FAIL":
+            return "node failed"
+        return "deleted" if state in ("COMPLETING", "CANCELLED") and reason == "None" else None
 
-    return any(_rows("squeue", output, 3, is_scancel))
+    return next(iter(_rows("squeue", output, 3, cause)), None)
 
 
 def is_node_fault(srun_output: str) -> bool:

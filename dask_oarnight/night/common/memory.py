@@ -1,10 +1,13 @@
 """What the kernel tells of a lack of memory."""
 
 import re
+import resource
+import signal
 from contextlib import suppress
 from pathlib import Path
 
 from dask_oarnight import text
+from dask_oarnight.processes import shell_status
 from dask_oarnight.runs import files
 
 _CGROUP_LIMITS = {
@@ -23,6 +26,13 @@ def _figure(path: str, name: str) -> int:
 def kills() -> int:
     """How many processes the kernel has killed on this node for lack of memory, its own or a cgroup's."""
     return _figure("/proc/vmstat", "oom_kill")
+
+
+def kill_of_child(code: int, kills_before: int) -> str | None:
+    """If the kernel killed that child of this process, what follows its name."""
+    if shell_status(code) != 128 + signal.SIGKILL or kills() == kills_before:
+        return None
+    return killed_by_the_kernel(1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 
 
 def peak(pid: int) -> int:

@@ -42,7 +42,7 @@ class Causes:
         if self._last_kill and self._is_memory(verdict, self._last_kill[0]):
             reason, cause = f"Memory ran out. {self._last_kill[1]} {reason}", "memory"
             self._last_kill = None
-        elif "MemoryError" in reason:
+        elif "MemoryError" in reason or "for lack of memory" in reason:
             cause = "memory"
         elif is_stalled and verdict.status is Status.TIMED_OUT and not cause:
             reason, cause = (

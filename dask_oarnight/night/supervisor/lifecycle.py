@@ -15,7 +15,7 @@ from dask_oarnight.booking import chains
 from dask_oarnight.errors import DamagedRun, OARNightError
 from dask_oarnight.freezing import changes
 from dask_oarnight.freezing.snapshot import Snapshot
-from dask_oarnight.night.common import messages, plan
+from dask_oarnight.night.common import memory, messages, plan
 from dask_oarnight.night.supervisor import admission, validity
 from dask_oarnight.night.supervisor.account import Account, Verdict, logger
 from dask_oarnight.night.supervisor.agent_launcher import AgentLauncher
@@ -98,6 +98,7 @@ class Supervisor:
             checkpoint=self._checkpoint,
         )
         self.successor: Successor | None = None
+        self._memory_kills = memory.kills()
 
     async def run(self, spare: list[str]) -> Verdict:
         cancel = self._backend.cancel_signal
@@ -308,7 +309,8 @@ class Supervisor:
             return
         code = scheduler.exit.result()
         output = self._logs.scheduler.last_lines(20)
-        reason = f"The scheduler {how_it_ended(code)}."
+        killed = memory.kill_of_child(code, self._memory_kills)
+        reason = f"The scheduler {killed or how_it_ended(code) + '.'}"
         if code > 0 and not self._server.node_table.any_was_ready:
             self.abort(Status.FAILED, f"{reason} {output.rpartition(chr(10))[2]}", output)
         else:
@@ -340,12 +342,17 @@ class Supervisor:
             self._server.ignore_node_failures()
         if time.time() >= self._limits.warning - self._backend.warning_earliness:
             self.stop(Status.TIMED_OUT, "The window came to its end.")
-        elif number == signal.SIGTERM and self._backend.was_deleted(self._allocation.job_id):
+            return
+        cause = self._backend.why_stopped(self._allocation.job_id) if number == signal.SIGTERM else None
+        lead = f"The job was told to stop ({signal.Signals(number).name})"
+        if cause == "deleted":
             self.stop(Status.CANCELLED, f"The job was deleted from {self._backend.title}.")
+        elif cause == "node failed":
+            self.stop(Status.INTERRUPTED, f"{lead}: a node failed.")
+        elif cause == "pre-empted" or self._booked.booking == "besteffort":
+            self.stop(Status.INTERRUPTED, f"{lead}: it is being pre-empted.")
         else:
-            name = signal.Signals(number).name
-            why = "it is being pre-empted" if self._booked.booking == "besteffort" else "before its end"
-            self.stop(Status.INTERRUPTED, f"The job was told to stop ({name}): {why}.")
+            self.stop(Status.INTERRUPTED, f"{lead} before its end.")
 
     def stop(self, status: Status, reason: str, requested: bool = False) -> None:
         """Begin the clean stop. The batch system repeats its signal, so only the first call counts."""

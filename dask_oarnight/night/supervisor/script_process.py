@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import resource
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -80,7 +79,6 @@ class ScriptProcess:
             return replace(
                 verdict, reason=f"The script failed with {error.summary}", traceback=error.traceback or output
             )
-        if code == -signal.SIGKILL and memory.kills() > self._memory_kills:
-            peak = 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-            return replace(verdict, reason=f"The script {memory.killed_by_the_kernel(peak)}", cause="memory")
+        if killed := memory.kill_of_child(code, self._memory_kills):
+            return replace(verdict, reason=f"The script {killed}", cause="memory")
         return verdict
