@@ -20,6 +20,7 @@ def wrapped(cause):
     [
         OSError(errno.EIO, "Input/output error"),
         OSError(errno.ESTALE, "Stale file handle"),
+        OSError("the read was cut short"),
         OSError(-101, "NetCDF: HDF error"),
         OSError("Unable to open file (unable to lock file)"),
         RuntimeError("NetCDF: HDF error"),
@@ -47,6 +48,10 @@ def test_faults_of_the_machine(error):
         RuntimeError("Expected all tensors to be on the same device, but found cuda:0 and cpu"),
         FileExistsError(errno.EEXIST, "File exists", "out"),
         FileNotFoundError(errno.ENOENT, "No such file or directory", "typo.csv"),
+        FileNotFoundError("typo.txt not found."),
+        OSError("Cannot save file into a non-existent directory: 'out'"),
+        OSError("cannot write mode RGBA as JPEG"),
+        OSError(-51, "NetCDF: Unknown file format"),
         ImportError("cannot import name 'fit' from 'model'"),
         subprocess.CalledProcessError(1, "simulate"),
         TimeoutError("ran longer than task_timeout"),
@@ -55,6 +60,14 @@ def test_faults_of_the_machine(error):
 )
 def test_errors_of_the_task(error):
     assert not machine_faults.in_error(error)
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["a.h5 not found.", "a.h5", "Unable to open file (name = 'a.h5', error message = 'No such file')"],
+)
+def test_the_missing_file_is_found_in_a_librarys_words(words):
+    assert machine_faults.missing_path(FileNotFoundError(words)) == "a.h5"
 
 
 def test_a_place_that_fails_alone_is_suspect():

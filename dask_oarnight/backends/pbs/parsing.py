@@ -141,7 +141,7 @@ def _verdict(job_id: str, record: Record) -> tuple[Status, str]:
     if code == (-29 if is_pro else -11):
         return Status.TIMED_OUT, f"PBS killed job {job_id} at the end of its walltime."
     owner = str(record.get("Job_Owner", "")).partition("@")[0]
-    if was_deleted(record, owner) or (not is_pro and code == 256 + 15):
+    if stop_cause(record, owner) == "deleted" or (not is_pro and code == 256 + 15):
         return Status.CANCELLED, f"Job {job_id} was deleted with qdel."
     if code in (-1, -2):
         return Status.FAILED, f"PBS could not launch job {job_id}."

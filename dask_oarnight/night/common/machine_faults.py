@@ -22,6 +22,12 @@ _WORDS = re.compile(
 )
 # A card that is too small for the task is so on every node.
 _TOO_LARGE = re.compile(r"out.?of.?memory", re.IGNORECASE)
+_ABSENT = r"non-?existent|not exist|not found|no such"
+# An OSError that speaks of what was asked for, or of what a file holds.
+_OF_THE_INPUT = re.compile(
+    _ABSENT + r"|already|invalid|unknown|unsupported|format|header|signature|truncated|identify|\bmode\b",
+    re.IGNORECASE,
+)
 _OWN_MISTAKES = (
     ValueError,
     LookupError,
@@ -31,6 +37,8 @@ _OWN_MISTAKES = (
     ArithmeticError,
     NameError,
 )
+# Absolute, as most libraries give it; quoted, as h5py does; or first, as NumPy and Arrow do.
+_PATH_IN_WORDS = (r"""(?:^|[\s'"])(/[^\s'"]+)""", r"'([^']+)'", r"^(\S+)")
 _CANNOT_START, _LAST_SIGNAL = 126, 128 + 64
 
 
@@ -63,20 +71,22 @@ def _in_one(error: BaseException) -> bool:
         return in_ending(error.returncode, str(error.stderr or "")[-500:])
     if isinstance(error, ImportError):
         return "cannot import name" not in str(error)
-    if isinstance(error, OSError):
-        # Compiled libraries give no number, or one of their own.
-        is_unnumbered = type(error) is OSError and not (isinstance(error.errno, int) and error.errno > 0)
-        is_nameless = isinstance(error, FileNotFoundError) and not missing_path(error)
-        return error.errno in _NUMBERS or is_unnumbered or is_nameless or isinstance(error, ConnectionError)
+    if isinstance(error, ConnectionError) or (isinstance(error, OSError) and error.errno in _NUMBERS):
+        return True
+    # Libraries give an error of I/O no number, or one of their own.
+    if type(error) is OSError and not (isinstance(error.errno, int) and error.errno > 0):
+        return in_text(str(error)) or not _OF_THE_INPUT.search(str(error))
     return not isinstance(error, _OWN_MISTAKES) and in_text(f"{type(error).__name__}: {error}"[:2000])
 
 
 def missing_path(error: BaseException) -> str | None:
     """A mistyped name, or a mount that one node lacks: only the other nodes can tell."""
     for cause in causes(error):
-        if isinstance(cause, FileNotFoundError):
+        is_said = type(cause) is OSError and re.search(_ABSENT, str(cause), re.IGNORECASE)
+        if isinstance(cause, OSError) and (is_said or isinstance(cause, FileNotFoundError)):
             if isinstance(cause.filename, str | bytes | os.PathLike):
                 return os.fsdecode(cause.filename)
-            if found := re.search(r"""(?:^|[\s'"])(/[^\s'"]+)""", str(cause)):
-                return found[1]
+            for pattern in _PATH_IN_WORDS:
+                if found := re.search(pattern, str(cause)):
+                    return found[1]
     return None
