@@ -13,6 +13,7 @@ from itertools import count
 from pathlib import Path, PurePath
 
 from dask_oarnight import text
+from dask_oarnight.freezing import view
 from dask_oarnight.night.common.placement import Placement
 from dask_oarnight.runs import files
 
@@ -109,6 +110,8 @@ class Staging:
         self._inputs: dict[Path, tuple[int, ...]] = {}
         self._delivered: dict[Path, tuple[int, ...]] = {}
         self._matched: set[str] = set()
+        # Those that this delivery has made, or found.
+        self._folders: set[Path] = set()
         # The input that another thread is still copying.
         self._arriving: Path | None = None
 
@@ -140,19 +143,9 @@ class Staging:
     def bring_home(self, patterns: Iterable[str], home: Path) -> Delivery:
         """Copy what matches, except what is as it came, or as it went home before."""
         delivery = Delivery()
-        due: dict[Path, tuple[int, ...]] = {}
-        for pattern in patterns:
-            for source in self._find(self._scratch, _compile(pattern), pattern, delivery):
-                if self._arriving and source.is_relative_to(self._arriving):
-                    continue
-                with self._noting_failure(source, delivery):
-                    version = _version(source)
-                    if version == self._inputs.get(source):
-                        continue
-                    if source.is_file() or source.is_symlink():
-                        self._matched.add(pattern)
-                    if version != self._delivered.get(source):
-                        due[source] = version
+        self._folders.clear()
+        with view.suspended():
+            due = dict(self._due(patterns, delivery))
 
         def deliver(source: Path) -> None:
             with self._noting_failure(source, delivery):
@@ -170,6 +163,20 @@ class Staging:
             )
         delivery.notes = list(dict.fromkeys(delivery.notes))
         return delivery
+
+    def _due(self, patterns: Iterable[str], delivery: Delivery) -> Iterator[tuple[Path, tuple[int, ...]]]:
+        for pattern in patterns:
+            for source in self._find(self._scratch, _compile(pattern), pattern, delivery):
+                if self._arriving and source.is_relative_to(self._arriving):
+                    continue
+                with self._noting_failure(source, delivery):
+                    version = _version(source)
+                    if version == self._inputs.get(source):
+                        continue
+                    if source.is_file() or source.is_symlink():
+                        self._matched.add(pattern)
+                    if version != self._delivered.get(source):
+                        yield source, version
 
     @contextmanager
     def _noting_failure(self, source: Path, delivery: Delivery) -> Iterator[None]:
@@ -219,14 +226,17 @@ class Staging:
         if source.is_dir() and not source.is_symlink():
             target.mkdir(parents=True, exist_ok=True)
             return []
-        target.parent.mkdir(parents=True, exist_ok=True)
+        if target.parent not in self._folders:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            self._folders.add(target.parent)
         if not source.is_file():
             return self._deliver_link(source, target)
         draft = target.with_name(f".oarnight-{os.urandom(6).hex()}")
         try:
-            shutil.copyfile(source, draft)
-            with suppress(OSError):  # Some file systems have no modes or dates to set.
-                shutil.copystat(source, draft)
+            with view.suspended():  # Only the final name can be that of a frozen file.
+                shutil.copyfile(source, draft)
+                with suppress(OSError):  # Some file systems have no modes or dates to set.
+                    shutil.copystat(source, draft)
             if self._placement.is_superseded(target, draft):
                 os.replace(draft, target)
                 return []
@@ -236,7 +246,8 @@ class Staging:
                 if name != target and name.is_file() and filecmp.cmp(draft, name, shallow=False):
                     break
         finally:
-            draft.unlink(missing_ok=True)
+            with view.suspended():
+                draft.unlink(missing_ok=True)
         if name == target:
             return []
         return ["stage_out overwrites nothing: where a name was taken, the node's name was added to it."]
