@@ -191,3 +191,22 @@ def test_the_disk_stays_full_as_a_local_job_starts(oar, testbed):
     run = oar.submit("", "--backend", "local", "--walltime", "1m", "--job-script-prologue", "fill")
     assert "No space left on device" in oar.json("wait", run, code=1)["reason"]
     assert oar.status(run)["status"] == "FAILED"
+
+
+def test_work_that_the_script_started_on_another_node_is_no_stall_but_its_waiting_is(oar):
+    script = """
+        import subprocess
+        from dask_oarnight import current_run
+        import gate
+
+        other = current_run().nodes[-1]
+        subprocess.run(["oarsh", other, "for i in $(seq 30); do echo >>steps; sleep 0.3; done"], check=True)
+        gate.mark("worked")
+        waiting = subprocess.Popen(["oarsh", other, "sleep 600"])
+        gate.wait_for("go")
+    """
+    run = oar.submit(script, "--nodes", 2, "--cores", 1, "--stall-warning", "4s")
+    (warning,) = until(lambda: oar.status(run)["warnings"])
+    assert 'gate.wait_for("go")' in warning
+    oar.write("go")
+    oar.finish(run)
