@@ -180,8 +180,8 @@ class Site:
         return path.read_text() if path.exists() else ""
 
     def printed(self, run, attempt=1):
-        """The JSON that the script printed last."""
-        lines = [line for line in self.log(run, attempt=attempt).splitlines() if line[:1] in ("{", "[")]
+        """The JSON that the script printed last. While it runs, its log is a moment behind."""
+        lines = until(lambda: re.findall(r"^[{\[].*", self.log(run, attempt=attempt), re.MULTILINE), 10)
         return json.loads(lines[-1])
 
     def tracebacks(self, run):
