@@ -12,7 +12,7 @@ def test_a_sweep_outlives_its_job_and_a_bad_node(oar, testbed):
         "work.sh",
         f"""
         echo $1 $(hostname) $OMP_NUM_THREADS >> tried
-        test $(hostname) != {bad} || {{ echo "the disk is gone" >&2; exit 5; }}
+        test $(hostname) != {bad} || {{ echo "cat: data: Input/output error" >&2; exit 5; }}
         # The last ten last as long as the first job does.
         test $1 -lt 40 -o $OARNIGHT_ATTEMPT -gt 1 || {{ echo $1 >> cut; exec sleep 600; }}
         echo $1 >> finished

@@ -73,6 +73,8 @@ DATA = {
     "z.zarr/zarr.json": '{"zarr_format": 3, "node_type": "group"}',
 }
 REMOVED = ("conf/model/big.yaml", "child.py", "pkg/inner.py", "spaced/part.py", "setup.ini")
+# A suite that runs in the background has some signals ignored, and would pass that on.
+ENV = ("env", "--default-signal", "model.size=3")
 VARIABLES = {"HOST": "db.lab", "LINES": 500, "SSH_KEY_FILE": "key", "PBS_RATIO": 0.1, "UID": 7}
 
 
@@ -122,13 +124,13 @@ def test_the_night_is_plain_python(local, title):
         local.leave_out_dask()
 
     lay_out(local, source)
-    local.run("env", "model.size=3", "python", "script.py")
+    local.run(*ENV, "python", "script.py")
     plain = outcome(local, persons)
     assert plain[0]
 
     lay_out(local, source)
     gate = ["--job-script-prologue", "until [ -e ../go ]; do sleep 0.05; done"]
-    local.run("env", "model.size=3", "oarnight", "submit", *local.flags, "--cores", 1, *gate, "script.py")
+    local.run(*ENV, "oarnight", "submit", *local.flags, "--cores", 1, *gate, "script.py")
     if is_edited:
         spoil(local)
     local.write("../go")

@@ -48,7 +48,10 @@ def in_text(words: str) -> bool:
 
 def in_ending(code: int, last_words: str) -> bool:
     """Of a program. A shell tells of a signal, or of a program that it cannot start, from 126 up."""
-    return code < 0 or _CANNOT_START <= code <= _LAST_SIGNAL or in_text(last_words)
+    if code < 0 or _CANNOT_START <= code <= _LAST_SIGNAL or in_text(last_words):
+        return True
+    unnumbered = re.search(r"^OSError: (?!\[Errno)(.*)", last_words, re.MULTILINE)
+    return bool(unnumbered and _in_one(OSError(unnumbered[1])))
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:
