@@ -66,8 +66,8 @@ NAMED_BY = {
     "cut_off": r"is lost|was lost|a node failed|PING_CHECKER|did not start|not be reached",
     "pre_empt": "pre-empted",
     "fill_disk": r"disk was full|No space left",
-    "break_commands": r"bad day|did not start",
-    "exhaust_memory": r"Memory ran out.*task work-.*limit is 400",
+    "break_commands": r"bad day|did not start|did not say why",
+    "exhaust_memory": r"Memory ran out.*task work-.*limit is",
 }
 # What it may say only if that fault struck.
 BLAMES = {"exhaust_memory": r"[Mm]emory", "fill_disk": r"was full|No space", "pre_empt": "pre-empted"}

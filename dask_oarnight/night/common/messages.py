@@ -318,6 +318,9 @@ class DropNode(Message, op="drop"):
 class AwaitTasks(Message, op="await"):
     """To the scheduler: the script has ended well. Reply once the tasks of ``fire_and_forget`` have too."""
 
+    # A script that leaves for the clean stop has not forgotten its tasks.
+    is_stopping: bool
+
 
 class TasksEnded(Message, op="ended"):
     """The reply to ``AwaitTasks``."""

@@ -43,7 +43,7 @@ class Leftovers(SchedulerPlugin):
         elif cause.startswith(("client-releases-keys", "remove-client")) and len(self._dropped) < _MOST_NAMED:
             self._dropped[key] = task.prefix.name if task else str(key)
 
-    async def settle(self) -> list[str]:
+    async def settle(self, names_dropped: bool) -> list[str]:
         """Once the script has ended. Returns what the user should know."""
         give_up = time.monotonic() + _GOODBYE
         while dask_internals.has_outside_clients(self._scheduler) and time.monotonic() < give_up:
@@ -55,7 +55,7 @@ class Leftovers(SchedulerPlugin):
             notes.append(
                 f"{text.count(self._unheard, 'task')} of fire_and_forget failed, first {self._example}"
             )
-        if self._dropped:
+        if self._dropped and names_dropped:
             kinds = (
                 f"{number:,} of {kind}" for kind, number in Counter(self._dropped.values()).most_common()
             )

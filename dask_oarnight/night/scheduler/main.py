@@ -99,8 +99,8 @@ async def _serve(folder: RunFolder, attempt: int, plan: Plan) -> None:
                 orders.spawn(timeouts.end(message))
             case messages.NodeChecked():
                 checks.hear(message)
-            case messages.AwaitTasks():
-                orders.spawn(_await_tasks(leftovers, link))
+            case messages.AwaitTasks(is_stopping):
+                orders.spawn(_await_tasks(leftovers, link, is_stopping))
             case messages.Flush():
                 if autosaver:
                     await autosaver.flush()
@@ -128,8 +128,8 @@ def workers_of_node(scheduler: Scheduler, name: str) -> set[str]:
     }
 
 
-async def _await_tasks(leftovers: Leftovers, link: Link) -> None:
-    for words in await leftovers.settle():
+async def _await_tasks(leftovers: Leftovers, link: Link, is_stopping: bool) -> None:
+    for words in await leftovers.settle(names_dropped=not is_stopping):
         link.send(messages.Note(words))
     link.send(messages.TasksEnded())
 

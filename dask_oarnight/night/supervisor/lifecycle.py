@@ -269,7 +269,7 @@ class Supervisor:
         if code < 0 or code == 128 + signal.SIGTERM:
             await asyncio.sleep(_KILL_SPREAD)
         if code == 0:
-            await self._server.tasks_ended()
+            await self._server.tasks_ended(is_stopping=bool(self._stopping))
             self._is_whole.set_result(None)
         if self._is_ending():
             return
@@ -352,7 +352,7 @@ class Supervisor:
         elif cause == "pre-empted" or self._booked.booking == "besteffort":
             self.stop(Status.INTERRUPTED, f"{lead}: it is being pre-empted.")
         else:
-            self.stop(Status.INTERRUPTED, f"{lead} before its end.")
+            self.stop(Status.INTERRUPTED, f"{lead} before its end. {self._backend.title} did not say why.")
 
     def stop(self, status: Status, reason: str, requested: bool = False) -> None:
         """Begin the clean stop. The batch system repeats its signal, so only the first call counts."""

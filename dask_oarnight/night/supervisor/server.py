@@ -333,10 +333,10 @@ class SupervisorServer:
         """From now on a node's end is expected."""
         self._closing = True
 
-    async def tasks_ended(self) -> None:
+    async def tasks_ended(self, is_stopping: bool) -> None:
         """After a script that ended well. If the scheduler dies meanwhile, that ends the attempt."""
         if self._scheduler:
-            self._scheduler.send(messages.AwaitTasks())
+            self._scheduler.send(messages.AwaitTasks(is_stopping))
         if self._scheduler or self.settled.is_set():
             await asyncio.shield(self._tasks_ended)
 
