@@ -315,6 +315,7 @@ class DropNode(Message, op="drop"):
     node: str
 
 
+@dataclass
 class AwaitTasks(Message, op="await"):
     """To the scheduler: the script has ended well. Reply once the tasks of ``fire_and_forget`` have too."""
 
