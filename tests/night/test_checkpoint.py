@@ -163,8 +163,8 @@ def test_what_is_reused_and_what_is_computed_again_across_real_processes(local):
     assert sorted(path.name for path in local.directory.glob("*.csv")) == ["kept.csv", "lost.csv"]
     assert status["attempts"][0]["tasks"]["total"] == 506
     assert status["attempts"][1]["tasks"] == {"total": 6, "done": 6, "failed": 0, "saved": 3, "reused": 4}
-    (warning,) = status["warnings"]
-    assert warning.startswith("The script left tasks unfinished: 500 of abs")
+    # The tasks that the first attempt left were cut by its stop, not forgotten.
+    assert status["warnings"] == []
 
 
 BUGGY = """
