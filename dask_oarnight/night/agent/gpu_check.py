@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -16,7 +15,7 @@ from dask_oarnight import processes, text
 from dask_oarnight.backends import gpu_numbers
 from dask_oarnight.night.agent import gpu_names
 from dask_oarnight.night.agent.health import Unhealthy
-from dask_oarnight.night.common import gpu_driver
+from dask_oarnight.night.common import gpu_driver, machine_faults
 from dask_oarnight.night.common.gpu_driver import AMD, NVIDIA, Trial
 from dask_oarnight.night.common.gpus import Gpu, variables
 
@@ -73,7 +72,7 @@ def check_again(gpus: Sequence[Gpu]) -> None:
     """While workers use them. Raises ``Unhealthy``. A card that is taken, or full, says nothing."""
     free = list({gpu.name: gpu for gpu in gpus if not gpu.is_exclusive}.values())
     faults = _try_all(free, [gpu.name for gpu in free]).faults if free else []
-    if faults := [fault for fault in faults if not re.search("out.?of.?memory", fault, re.IGNORECASE)]:
+    if faults := [fault for fault in faults if not machine_faults.TOO_LARGE.search(fault)]:
         raise Unhealthy("; ".join(faults))
 
 

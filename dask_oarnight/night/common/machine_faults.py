@@ -21,7 +21,7 @@ _WORDS = re.compile(
     re.IGNORECASE,
 )
 # A card that is too small for the task is so on every node.
-_TOO_LARGE = re.compile(r"out.?of.?memory", re.IGNORECASE)
+TOO_LARGE = re.compile(r"out.?of.?memory", re.IGNORECASE)
 _ABSENT = r"non-?existent|not exist|not found|no such"
 # An OSError that speaks of what was asked for, or of what a file holds.
 _OF_THE_INPUT = re.compile(
@@ -43,7 +43,7 @@ _CANNOT_START, _LAST_SIGNAL = 126, 128 + 64
 
 
 def in_text(words: str) -> bool:
-    return bool(_WORDS.search(words)) and not _TOO_LARGE.search(words)
+    return bool(_WORDS.search(words)) and not TOO_LARGE.search(words)
 
 
 def in_ending(code: int, last_words: str) -> bool:
