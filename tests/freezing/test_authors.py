@@ -95,8 +95,8 @@ def test_two_variants_and_what_is_said_by_day(site):
     runs, receipts = [], []
     for number in ("1", "2"):
         site.write("best.yaml", number)
-        site.write("../shared/extra.toml", number)
-        words = ["--reservation", "+1h", "../tools/train.py", "../shared/extra.toml"]
+        site.write("../common/extra.toml", number)
+        words = ["--reservation", "+1h", "../tools/train.py", "../common/extra.toml"]
         receipts.append(site.oarnight("submit", *site.flags, *words).stdout)
         runs.append(receipts[-1].split()[2])
     advice = rf"Changed since the booking: \S+/extra.toml, best.yaml\. .* oarnight update {runs[0]}"
