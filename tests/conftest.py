@@ -24,9 +24,12 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    from support import preloading
+
     # By default xdist hands out long stretches, and one worker is left with the slow tests.
     if getattr(config.option, "maxschedchunk", 1) is None:
         config.option.maxschedchunk = 1
+    preloading.start_again_with_observer(config)
 
 
 @pytest.hookimpl(wrapper=True)

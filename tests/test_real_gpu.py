@@ -13,7 +13,7 @@ from support.training import check_recipe
 
 from dask_oarnight.night.agent import gpu_check
 from dask_oarnight.night.common.gpus import Gpu
-from dask_oarnight.results.store import ResultUnpickler
+from dask_oarnight.saving.store.results import ResultUnpickler
 
 pytestmark = [
     pytest.mark.gpu,

@@ -11,11 +11,14 @@ from dask_oarnight import text
 from dask_oarnight.booking import triggers
 from dask_oarnight.errors import DamagedRun
 from dask_oarnight.freezing.snapshot import Snapshot
+from dask_oarnight.observer import building
 from dask_oarnight.runs import launcher
 from dask_oarnight.runs.events import BORROWED, Note
 from dask_oarnight.runs.folder import RunFolder, own_runs
 from dask_oarnight.runs.journal import Journal
+from dask_oarnight.runs.paths import StatePaths
 from dask_oarnight.runs.states import Status
+from dask_oarnight.saving import need
 from dask_oarnight.tracking.observer import backend_of
 from dask_oarnight.tracking.refresh import refresh_statuses
 from dask_oarnight.tracking.state import RunState, command_for
@@ -64,7 +67,7 @@ def about_neighbours(folder: RunFolder) -> list[str]:
 def receipt(state: RunState, notes: Iterable[str] = ()) -> str:
     folder, attempt = state.folder, state.history.current
     job, zone, request = attempt.terms, folder.zone, folder.request
-    warnings = list(attempt.notes)
+    warnings = [*attempt.notes, *_observer_warnings(state)]
     if attempt.job_id and job:
         rows = [
             ("Job", f"{attempt.job_id} ({backend_of(folder).title}), {_BOOKINGS[job.booking]}"),
@@ -125,6 +128,21 @@ def _layout(verb: str, folder: RunFolder, rows: list[tuple[str, str]], warnings:
     title = f"{verb} run {folder.id} ({folder.record.name})"
     lines = [title, *(f"  {label:<10}{value}" for label, value in rows), *(f"WARNING: {w}" for w in warnings)]
     return text.printable("\n".join(lines))
+
+
+def _observer_warnings(state: RunState) -> list[str]:
+    """The library is compiled now, since nodes may have no compiler."""
+    folder, history = state.folder, state.history
+    if folder.record.remote:
+        return []
+    snapshot = Snapshot(folder.code(history.code_version(history.current.number)))
+    saves_results = need.saves_results(folder, snapshot)
+    try:
+        if saves_results or folder.request.freeze:
+            building.ready(StatePaths(folder.state_directory).observer)
+    except building.Unavailable as error:
+        return [building.consequence(error, saves_results)]
+    return []
 
 
 def _can_resume(folder: RunFolder) -> bool:

@@ -109,15 +109,16 @@ def sweep(
         commands = unfolding.unfold(templates)
     else:
         commands = _from_file(path, unfold, notes)
-    # Commands run the working directory's files, which frozen libraries might no longer match.
-    resolved = config.resolve(options | {"state_directory": state, "snapshot": False})
+    resolved = config.resolve(options | {"state_directory": state})
+    resolved, code = day.freeze_programs(resolved, (line for _, line in commands))
     resolved, task_size = day.pack(resolved, cores_per_command, gpus_per_command)
     day.check_syntax(resolved.request, commands[0].line if words else ":")
     attachments = {} if resolved.request.dry_run else ledger.stored(commands)
-    with day.driver(resolved.request, "sweep", words or ["--file", str(path)]) as program:
+    with day.driver(resolved.request, "sweep", words or ["--file", str(path)], code) as program:
         made = dispatch.apply(resolved, program, campaign=Campaign("sweep", task_size, attachments))
         size = text.count(len(commands), "command")
-        live = "Other files than those in freeze" if resolved.request.freeze else "The files that they use"
+        is_any_frozen = code or resolved.request.freeze
+        live = "Other files than the frozen ones" if is_any_frozen else "The files that they use"
         made.notes += [f"{size}, frozen now. {live} are read as they are at night.", *notes]
         if resolved.request.dry_run:
             items = [{"uid": uid, "command": line} for uid, line in commands] if as_json else []

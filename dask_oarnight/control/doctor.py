@@ -18,6 +18,7 @@ from dask_oarnight.booking import launch_checks, triggers
 from dask_oarnight.booking.submission import open_finder
 from dask_oarnight.booking.window_finder import WindowFinder
 from dask_oarnight.errors import BackendDown, OARNightError
+from dask_oarnight.observer import building
 from dask_oarnight.options import config
 from dask_oarnight.options.request import OPTIONS, Request, parse_option
 from dask_oarnight.planning.calendar import named_zone
@@ -197,6 +198,15 @@ def _interpreter(finder: WindowFinder) -> Iterator[Finding]:
     yield _sharing("interpreter", python.parent, finder, "Build the environment in the shared home.")
 
 
+def _observer(finder: WindowFinder) -> Iterator[Finding]:
+    try:
+        building.ready(StatePaths(finder.state_directory).observer)
+        yield Finding("observer library", "ok", "it is compiled, and loads")
+    except building.Unavailable as error:
+        loss = "Until then, autosave and checkpointed save nothing, and compiled code reads frozen files as they are."
+        yield Finding("observer library", "warning", str(error), loss)
+
+
 def _triggers(finder: WindowFinder) -> Iterator[Finding]:
     backend = finder.backend
     run_launcher = StatePaths(finder.state_directory).run("id").launcher
@@ -231,6 +241,7 @@ _CHECKS: list[tuple[str, Callable[[WindowFinder], Iterator[Finding]], str]] = [
     ("nodes", _nodes, "'oarnight plan' shows what is free."),
     ("state directory", _state_directory, "Set state_directory."),
     ("interpreter", _interpreter, "Mend the python option."),
+    ("observer library", _observer, "Name a C compiler in CC."),
     ("rebooking", _triggers, "Run 'oarnight deploy' from cron."),
 ]
 

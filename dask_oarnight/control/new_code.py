@@ -62,6 +62,8 @@ def freeze_again(
     if _has_results(folder, history):
         loss = None if keep_results else results_at_stake(folder, history, program)
         notes.append(loss or "The results saved so far are kept.")
+    if folder.uses_autosave and history.status is Status.COMPLETED:
+        notes.append("autosave freed its values when the run completed, so its tasks run again.")
     return NewVersion(number, findings.mistakes, [*notes, *findings.notes])
 
 
@@ -83,14 +85,16 @@ def _function_notes(program: Program, is_redefined: bool) -> list[str]:
 def _has_results(folder: RunFolder, history: History) -> bool:
     last = history.last_start(history.current.number)
     place = folder.results / str(last.results.get("folder")) if last else None
-    return bool(place and place.is_dir() and os.listdir(place))
+    return bool(place and (any(place.glob("*.index")) or any(place.glob("autosave/*.journal"))))
 
 
 def results_at_stake(folder: RunFolder, history: History, program: Program | None = None) -> str | None:
     """What today's code would set aside, and how to keep it. The night decides by the same rules."""
     # Loaded only now, to keep "status" quick.
-    from dask_oarnight.results import code_changes, conditions
     from dask_oarnight.runs.past import Past
+    from dask_oarnight.saving.dependencies import code_changes, conditions, modules
+    from dask_oarnight.saving.dependencies.packages import PackageTable
+    from dask_oarnight.saving.dependencies.stored import SharedLists
 
     last = history.last_start(history.current.number)
     if not last or not _has_results(folder, history):
@@ -103,7 +107,11 @@ def results_at_stake(folder: RunFolder, history: History, program: Program | Non
     today = [*sound.live_code(), *frozen_data.find(folder.request.freeze, folder.state_directory).files]
     program = program or current_program(folder, history)
     changed = code_changes.changes(sound, program, {path: path for path in today}, past)
-    changed += [f"package {name}" for name in conditions.changed_packages(ran)]
+    if folder.package_table(last.attempt).exists():
+        lists = SharedLists(str(folder.results / str(last.results["folder"])))
+        changed += modules.changed_packages(lists, PackageTable.read(ran.program.package_path))
+    else:
+        changed += [f"package {name}" for name in conditions.changed_packages(ran)]
     if not changed:
         return None
     own = [

@@ -6,9 +6,7 @@ Importing this module imports no Dask. ``tests/night/test_dask_internals.py`` tr
 import asyncio
 import inspect
 import pickle
-import re
 import sys
-import threading
 import types
 import warnings
 from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable
@@ -32,8 +30,6 @@ _CONNECT_TIMEOUT = "Timed out trying to connect"
 _TAKE_WORKERS = ("broadcast", "scatter", "replicate", "rebalance", "retire_workers", "ncores", "has_what")
 _FIRE_AND_FORGET = "fire-and-forget"
 _TASK_RUNNER = "dask._task_spec"
-# Recent versions put the worker's name first.
-_THREAD_NAME = re.compile(r"(.*-)?Dask-|IO loop")
 
 
 def _check(is_there: object, loss: str) -> bool:
@@ -158,10 +154,8 @@ def add_handlers(worker: "Worker", handlers: dict[str, Callable[..., object]]) -
 
 
 def check_calls_can_be_traced(worker: "Worker") -> None:
-    """The next two functions cannot tell a changed Dask from a plain "no"."""
+    """The next function cannot tell a changed Dask from a plain "no"."""
     _check(_TASK_RUNNER in sys.modules, "checkpointed saves fewer results")
-    prefix = getattr(worker.executor, "_thread_name_prefix", "")
-    _check(_THREAD_NAME.match(prefix), "checkpointed may take Dask's own files for a call's")
 
 
 def is_whole_task(caller: types.FrameType) -> bool:
@@ -169,13 +163,9 @@ def is_whole_task(caller: types.FrameType) -> bool:
     if caller.f_globals.get("__name__") != _TASK_RUNNER:
         return False
     frame = caller.f_back
-    while frame and str(frame.f_globals.get("__name__")).startswith("dask_oarnight.results.autosave"):
+    while frame and str(frame.f_globals.get("__name__")).startswith("dask_oarnight.saving.autosave"):
         frame = frame.f_back
     return frame is not None and frame.f_globals.get("__name__") == "distributed.worker"
-
-
-def is_dask_thread(thread: threading.Thread) -> bool:
-    return bool(_THREAD_NAME.match(thread.name))
 
 
 # In the scheduler.

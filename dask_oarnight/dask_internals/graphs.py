@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from dask._task_spec import Alias, DataNode, GraphNode, NestedContainer, Task, TaskRef, _execute_subgraph
 from dask.typing import Key
+from dask.utils import key_split
 
 from dask_oarnight.dask_internals import AUTOSAVE_OFF, _check, _has, _mentions
 
@@ -72,6 +73,29 @@ def take_apart(part: Any) -> Reference | Constant | Call | Fused:
         layout = {field.name: getattr(barrier.spec, field.name) for field in dataclasses.fields(barrier.spec)}
         return Call(barrier.func, (*barrier.args, type(barrier.spec)), barrier.kwargs | layout)
     raise TypeError(f"{type(part).__name__} is an unknown kind of task")
+
+
+def is_fused(spec: Spec) -> bool:
+    return function_of(spec) is _execute_subgraph
+
+
+def unfused(key: Key, spec: Spec, new_key: Callable[[str], Key]) -> dict[Key, Spec]:
+    """Each step of a fused task, as a task of its own. The last has ``key``."""
+    fused = take_apart(spec)
+    if not isinstance(fused, Fused):
+        return {key: renamed(spec, key)}
+    names: dict[Any, Any] = {own: new_key(key_split(own)) for own in fused.tasks} | {fused.output: key}
+    for name, given in fused.inputs.items():
+        part = take_apart(given)
+        is_node = isinstance(given, GraphNode)
+        names[name] = part.key if isinstance(part, Reference) else given if is_node else DataNode(name, given)
+    steps: dict[Key, Spec] = {}
+    for own, step in fused.tasks.items():
+        inner = {name: names[name] for name in step.dependencies}
+        steps |= unfused(
+            names[own], step if is_constant(step) else step.substitute(inner, key=names[own]), new_key
+        )
+    return steps
 
 
 def members(sequence: Any) -> Sequence[Any]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from dask_oarnight import text
 from dask_oarnight.errors import DamagedRun
-from dask_oarnight.freezing import authors
+from dask_oarnight.freezing import authors, booked_table
 from dask_oarnight.freezing.snapshot import Snapshot, signature
 from dask_oarnight.freezing.view import View
 from dask_oarnight.freezing.write_log import MISSING_AT_START
@@ -71,14 +71,16 @@ def prepare(folder: RunFolder, history: History, version: int, attempt: int) -> 
     for name in seen.files:
         if not name.endswith(".py") and not os.path.lexists(name):
             seen.log.mark(name, "-", MISSING_AT_START)
-    return [*notes, *at_night(folder, version, attempt)]
+    return notes
 
 
 def at_night(folder: RunFolder, version: int, attempt: int) -> Iterator[str]:
     seen = View(str(folder), version, attempt)
     may_read_code = any(program.is_python for program in authors.programs(seen.log.directory))
     names = [name for name in seen.files if may_read_code or not name.endswith(".py")]
-    if edited := list(filter(seen.is_changed_by_a_person, names)):
+    if edited := [
+        name for name in names if seen.is_changed_by_a_person(name) and not booked_table.covers(seen, name)
+    ]:
         yield (
             f"Changed since the booking: {_listed(folder, edited)}. Python reads the booked version. "
             "Compiled code and other programs may have read the new one."

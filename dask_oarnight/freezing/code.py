@@ -5,6 +5,7 @@ import builtins
 import dis
 import hashlib
 import os
+import re
 import sys
 import types
 from collections import Counter
@@ -16,6 +17,7 @@ from dask_oarnight.freezing.file_hooks import Wrapper
 
 STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 OWN_PACKAGE = str(Path(__file__).parents[1]) + os.sep
+PACKAGE_FOLDER = re.compile("/(?:site|dist)-packages/")
 ATOMS = frozenset({str, int, float, bool, complex, type(None), type(Ellipsis)})
 MAIN = ("__main__", "__mp_main__")
 # The flags for *args, **kwargs, generators and coroutines. The others depend on where the code was compiled.
@@ -32,11 +34,17 @@ class CodeFacts(NamedTuple):
     names: frozenset[str]
     strings: tuple[str, ...]
     rebinds_globals: bool
+    # The modules that it imports as it runs, a relative one with its dots.
+    imports: frozenset[str]
 
 
 @lru_cache(4096)
 def facts(code: types.CodeType) -> CodeFacts:
-    steps = [step for step in dis.get_instructions(code) if step.opname in _GLOBAL_ACCESS]
+    every_step = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    steps = [step for step in every_step if step.opname in _GLOBAL_ACCESS]
+    # The level comes two steps before the import.
+    pairs = zip(every_step, every_step[2:], strict=False)
+    imports = {"." * level.argval + step.argval for level, step in pairs if step.opname == "IMPORT_NAME"}
     used = {step.argval for step in steps}
     rebinds = any(not step.opname.startswith("LOAD") for step in steps)
     names = set(code.co_names)
@@ -47,6 +55,7 @@ def facts(code: types.CodeType) -> CodeFacts:
             used.update(inner.globals)
             names.update(inner.names)
             strings.extend(inner.strings)
+            imports |= inner.imports
             rebinds |= inner.rebinds_globals
     content = (
         code.co_code,
@@ -56,7 +65,9 @@ def facts(code: types.CodeType) -> CodeFacts:
         (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags & CALLING_FLAGS),
     )
     digest = hashlib.sha256(ascii(content).encode()).digest()
-    return CodeFacts(digest, tuple(sorted(used)), frozenset(names), tuple(strings), rebinds)
+    return CodeFacts(
+        digest, tuple(sorted(used)), frozenset(names), tuple(strings), rebinds, frozenset(imports)
+    )
 
 
 def _constant(value: object) -> object:
@@ -87,7 +98,7 @@ def sole_definitions(path: str) -> dict[str, int]:
 
 
 def is_library_file(path: str) -> bool:
-    return "-packages/" in path or path.startswith((STANDARD_LIBRARY, OWN_PACKAGE, "<frozen"))
+    return bool(PACKAGE_FOLDER.search(path)) or path.startswith((STANDARD_LIBRARY, OWN_PACKAGE, "<frozen"))
 
 
 def is_library(module_name: object) -> bool:

@@ -1,12 +1,13 @@
 """Wraps Python's functions for files, so that they read through the view and mark what they change.
 
-Nearly always a wrapper just calls the function. Compiled code that opens a path by itself is out of reach.
+Nearly always a wrapper just calls the function. Compiled code has the observer library instead.
 """
 
 import builtins
 import functools
 import io
 import os
+import posix
 import shutil
 import sys
 import types
@@ -14,6 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from dask_oarnight import observer
 from dask_oarnight.freezing import view
 from dask_oarnight.freezing.view import View
 from dask_oarnight.freezing.write_log import FOLDER, dated, with_real_parent
@@ -23,6 +25,8 @@ Call = Callable[..., Any]
 Rule = Callable[..., Call | None]
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+# They list each folder of sys.path, which says nothing of what a task computes.
+_SEARCH_FOR_PACKAGES = ("importlib.metadata", "importlib_metadata", "pkg_resources")
 _KEEP_THE_ORIGINALS = ("posix", "_io", __name__)
 # Classes that took their own reference to a function as they were imported, in some versions of Python.
 _HOLDERS = (("pathlib", "_NormalAccessor"), ("glob", "_StringGlobber"))
@@ -43,16 +47,24 @@ class Wrapper:
         if view.current and not thread.is_suspended:
             try:
                 thread.is_suspended = True
+                observer.hush(1)
                 call = self._rule(view.current, call, *args, **kwargs) or call
             except Exception:  # The function itself says what is wrong with its arguments.
                 pass
             finally:
+                observer.hush(-1)
                 thread.is_suspended = False
+        # A thread of asyncio's or of zarr's is handed the context of the task that it works for.
+        tag = observer.context_tag.get()
+        before = tag and observer.set_tag(tag)
         try:
             return call(*args, **kwargs)
         except OSError as error:
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             raise
+        finally:
+            if tag:
+                observer.set_tag(before)
 
     def __reduce__(self) -> str:
         return self.__wrapped__.__name__
@@ -187,6 +199,8 @@ def _before_change(
 
 
 def _list(seen: View, function: Call, path: Any = None) -> Call | None:
+    if str(sys._getframe(2).f_globals.get("__name__")).startswith(_SEARCH_FOR_PACKAGES):
+        return observer.hushed(function)
     given = os.curdir if path is None else os.fspath(path)
     name = seen.name_of(os.fsdecode(given), follow=True)
     if not name:
@@ -200,7 +214,8 @@ def _list(seen: View, function: Call, path: Any = None) -> Call | None:
     listed = [_Entry(entry, given) for entry in entries]
 
     def call(*_: Any, **__: Any) -> Any:
-        sys.audit(f"os.{function.__name__}", given)
+        with suppress(OSError):  # Only so that the observer sees a listing.
+            posix.scandir(given).close()
         return _Listing(listed) if function.__name__ == "scandir" else [entry.name for entry in listed]
 
     return call

@@ -5,6 +5,7 @@ import os
 import sys
 from typing import Any
 
+from dask_oarnight import observer
 from dask_oarnight.freezing import commands, file_hooks, import_hooks, view
 from dask_oarnight.freezing.view import View
 
@@ -28,6 +29,8 @@ def use(seen: View | None) -> None:
 def inherit() -> None:
     """As a child's interpreter starts."""
     use(View(*json.loads(os.environ[commands.VIEW])))
+    if observer.library:
+        observer.library.observer_python_is_ready()
     script = sys.argv[0]
     if view.as_read(script) != script:
         sys.addaudithook(_run_booked_script)

@@ -11,6 +11,7 @@ from importlib.machinery import ExtensionFileLoader, FileFinder, ModuleSpec, Sou
 from importlib.util import spec_from_file_location
 from typing import Any
 
+from dask_oarnight import observer
 from dask_oarnight.freezing import view
 from dask_oarnight.freezing.view import View
 
@@ -82,6 +83,9 @@ def install() -> None:
 
     SourceFileLoader.get_code = get_code  # type: ignore[assignment, method-assign]
     SourceFileLoader.get_data = get_data  # type: ignore[assignment, method-assign]
+    if observer.library:
+        # An import lists whole folders, so any new file beside the code would count as a change.
+        FileFinder._fill_cache = observer.hushed(FileFinder._fill_cache)  # type: ignore[attr-defined]
     sys.path_hooks.insert(0, _finder_for)
 
 

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from dask_oarnight import observer
 from dask_oarnight.freezing.write_log import WriteLog, with_real_parent
 from dask_oarnight.runs.paths import MANIFEST, RunPaths
 
@@ -37,9 +38,11 @@ current: "View | None" = None
 def suspended() -> Iterator[None]:
     """Within it, this thread sees the live files, and what it does is not the user's doing."""
     before, thread.is_suspended = thread.is_suspended, True
+    observer.hush(1)
     try:
         yield
     finally:
+        observer.hush(-1)
         thread.is_suspended = before
 
 
@@ -82,7 +85,6 @@ class View:
             manifest, self._booked_at = json.load(file), os.fstat(file.fileno()).st_mtime_ns
         data = manifest.get("data", {})
         self._named: dict[str, str] = data.get("names", {})
-        self.has_freeze = bool(self._named)
         self._skipped = tuple(f"{folder}/" for folder in data.get("skipped", ()))
         self._code_folders = set(manifest["directories"] if with_code else ())
         self.files: dict[str, list[int]] = (manifest["files"] if with_code else {}) | data.get("files", {})
@@ -212,6 +214,13 @@ class View:
         if author or name.endswith(".py") or self.in_freeze(name):
             return True, author
         return True, self._authors.likely_to_have_changed(name, date, bool(found))
+
+    def other_names(self) -> Iterator[tuple[str, str]]:
+        """At another site: each path by which the script knows what ``freeze`` names, with its name here."""
+        for spelling, top in self._named.items():
+            if spelling != top and not os.path.lexists(spelling):
+                inside = (name for name in (*self.files, *self.folders) if f"{name}/".startswith(f"{top}/"))
+                yield from ((spelling + name[len(top) :], name) for name in inside)
 
     @cached_property
     def _authors(self) -> "Authors":

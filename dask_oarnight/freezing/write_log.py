@@ -1,6 +1,6 @@
 """What an attempt's processes note before they change a file or start a program. ``authors`` reads it.
 
-Marks are links, which NFS shows at once and which add nothing to the bytes that a task is seen to write.
+Marks are links, which NFS shows at once. The observer library makes them too.
 """
 
 import os
@@ -29,7 +29,7 @@ def dated(date: int) -> str:
     return "young" if time.time_ns() - date < _YOUNG else str(date)
 
 
-def _mark(directory: Path, path: str, kind: str = "") -> Path:
+def mark_path(directory: Path, path: str, kind: str = "") -> Path:
     from hashlib import sha256
 
     return directory / (kind + sha256(os.fsencode(path)).hexdigest()[:24])
@@ -37,7 +37,7 @@ def _mark(directory: Path, path: str, kind: str = "") -> Path:
 
 def read_mark(directory: Path, path: str, kind: str = "") -> str | None:
     try:
-        return os.readlink(_mark(directory, path, kind))
+        return os.readlink(mark_path(directory, path, kind))
     except OSError:
         return None
 
@@ -59,7 +59,7 @@ class WriteLog:
         if kind or path not in self._marked:
             self._marked |= {} if kind else {path: content}
             with suppress(OSError):  # The first mark stands.
-                os.symlink(content, _mark(self.directory, path, kind))
+                os.symlink(content, mark_path(self.directory, path, kind))
 
     def mark_for_others(self, path: str, content: str) -> None:
         if any(str(each) in self._marked for each in (path, *Path(path).parents)):

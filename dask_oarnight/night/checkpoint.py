@@ -15,17 +15,16 @@ import cloudpickle
 
 from dask_oarnight.dask_internals import is_whole_task
 from dask_oarnight.errors import BadInput
-from dask_oarnight.freezing import code
+from dask_oarnight.freezing import code, view
 from dask_oarnight.night.common import process
-from dask_oarnight.night.common.places import places_for
+from dask_oarnight.night.common.places import witness_of
 from dask_oarnight.night.context import Session, session
-from dask_oarnight.results import generators, watching
-from dask_oarnight.results.saver import Saver
-from dask_oarnight.results.watching import Unwatched
 from dask_oarnight.runs import files
 from dask_oarnight.runs.calls import CallLog
-from dask_oarnight.runs.past import Past
 from dask_oarnight.runs.progress_check import CHECKPOINTED_MARK
+from dask_oarnight.saving.checkpointed import Saver
+from dask_oarnight.saving.dependencies import watching
+from dask_oarnight.saving.keys import generators
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -36,8 +35,7 @@ def _new_saver(own: Session) -> Saver:
     folder = own.folder
     with suppress(OSError):  # On a full disk, calls are still made.
         files.first_to_mark(folder.results / CHECKPOINTED_MARK)
-    places = places_for(folder, own.plan, os.environ[process.SCRATCH])
-    return Saver(own, places, Past(folder.history, own.attempt), CallLog(folder.calls(own.attempt)))
+    return Saver(own, witness_of(own.folder, own.attempt, own.plan), CallLog(folder.calls(own.attempt)))
 
 
 def reused() -> int:
@@ -63,7 +61,7 @@ class _Checkpointed:
         if own is None:
             return self.__wrapped__(*args, **kwargs)
         if own not in _savers:
-            with Unwatched():
+            with view.suspended():
                 _savers.setdefault(own, _new_saver(own))
         return _savers[own].call(self.__wrapped__, args, kwargs, is_whole_task(sys._getframe(1)))
 
@@ -124,6 +122,7 @@ def checkpointed(function: Function) -> Function:
         raise BadInput(f"checkpointed needs a plain function that returns its result, not {function!r}.")
     if process.RUN in os.environ:
         generators.mark_copies()
+        watching.begin()
     wrapper = _Checkpointed(function)
     if wrapper.__module__ in code.MAIN:
         wrapper._add_carrier()
@@ -141,7 +140,7 @@ def adopt(values: Iterable[object]) -> None:
 def never_saved(function: Function) -> Function:
     """Have ``autosave`` run, in every attempt, each task that calls this function, and all that follow from it.
 
-    It is for what ``autosave`` cannot see: the clock, the environment, a worker's state, a handle opened earlier.
+    It is for what ``autosave`` cannot see: the clock.
     """
     if hasattr(function, "__dask_graph__"):
         raise BadInput("Put @never_saved below @delayed, next to the function.")

@@ -15,10 +15,10 @@ from dask_oarnight.errors import OARNightError
 from dask_oarnight.night.common import gpu_driver, messages, process
 from dask_oarnight.night.common.link import BlockingLink
 from dask_oarnight.night.common.plan import Plan
-from dask_oarnight.results import watching
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.worker_names import node_of
+from dask_oarnight.saving.dependencies import watching
 
 logger = logging.getLogger("dask_oarnight")
 

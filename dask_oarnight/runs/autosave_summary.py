@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 
 from dask_oarnight import text
 
+_NEXT_TO_NOTHING = 0.01
 _MOST_NAMES, _MOST_CAUSES, _MOST_SHOWN = 50, 4, 8
+DIFFERS = "its function or its arguments differ from the last attempt's"
+FOLLOWS_MISS = "a task before it runs again"
 
 # By the name of a task, then by cause: a number of tasks.
 Causes = dict[str, dict[str, int]]
@@ -29,6 +32,8 @@ class AutosaveSummary:
     # Task time: that which the reused tasks once took, and that of this attempt's.
     reused_seconds: float = 0.0
     computed_seconds: float = 0.0
+    # The script has looked at what earlier attempts left, so it may be skipping work by itself.
+    script_resumes: bool = False
     # In bytes.
     disk: int = 0
     peak_disk: int = 0
@@ -52,6 +57,12 @@ class AutosaveSummary:
     def headline(self) -> str:
         share = self.reused_seconds / ((self.reused_seconds + self.computed_seconds) or 1)
         return f"{share:.0%} of the work reused, at most {text.size(self.peak_disk)} on disk"
+
+    def misses(self) -> set[str]:
+        """The causes for which it reused nothing to speak of. Empty if it did reuse, or if the script resumes."""
+        if self.script_resumes or self.reused_seconds > _NEXT_TO_NOTHING * self.computed_seconds:
+            return set()
+        return {cause for own in self.not_reused.values() for cause in own if own[cause]} - {FOLLOWS_MISS}
 
     def explanations(self) -> Iterator[str]:
         """A line for each cause, the commonest first."""

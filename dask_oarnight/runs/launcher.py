@@ -81,11 +81,11 @@ def job_environment() -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.items()
-        if _describes_the_login(name, value) or name in ("HOME", "USER", "LOGNAME", "SHELL", "PATH")
+        if describes_the_login(name, value) or name in ("HOME", "USER", "LOGNAME", "SHELL", "PATH")
     }
 
 
-def _describes_the_login(name: str, value: str) -> bool:
+def describes_the_login(name: str, value: str) -> bool:
     """Or the host, or the job that it is in. ``HOST``, ``LINES`` and ``PBS_RATIO`` may well be the user's own."""
     if name in ("HOST", "HOSTNAME"):
         return value.partition(".")[0] == files.HOST.partition(".")[0]
@@ -132,7 +132,7 @@ def prologue(request: Request, run: Path, environment: Mapping[str, str]) -> str
 
 def write(draft: RunPaths, run: Path, request: Request, directory: str) -> None:
     """Write, in ``draft``, the launcher of a run that will live at ``run``."""
-    kept = {name: value for name, value in os.environ.items() if not _describes_the_login(name, value)}
+    kept = {name: value for name, value in os.environ.items() if not describes_the_login(name, value)}
     if kept.get("PYTHONPATH"):
         entries = kept["PYTHONPATH"].split(os.pathsep)
         kept["PYTHONPATH"] = os.pathsep.join(os.path.normpath(os.path.join(directory, e)) for e in entries)

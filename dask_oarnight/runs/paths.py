@@ -31,6 +31,8 @@ class StatePaths:
         self.refused = root / "refused"
         # At a site: what each run brought from the user's machine.
         self.work = root / "work"
+        # Builds of the observer library.
+        self.observer = root / "observer"
         # Our own scripts, which are booked like the user's.
         self.drivers = root / "drivers"
         self.probe = root / "verify" / "probe.py"
@@ -194,6 +196,10 @@ class RunPaths:
 
     def autosave_summary_file(self, number: int) -> Path:
         return self.attempt(number) / "autosave.json"
+
+    def package_table(self, number: int) -> Path:
+        """A digest of each installed package, as the attempt's script started."""
+        return self.attempt(number) / "packages.json"
 
     def calls(self, number: int) -> Path:
         return self.attempt(number) / "calls"

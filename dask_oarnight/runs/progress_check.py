@@ -4,6 +4,8 @@ import os
 
 from dask_oarnight.errors import DamagedRun
 from dask_oarnight.runs import calls
+from dask_oarnight.runs.autosave_summary import DIFFERS
+from dask_oarnight.runs.events import Started
 from dask_oarnight.runs.folder import RunFolder
 
 # Marks, among the results, a run that calls a checkpointed function.
@@ -26,7 +28,9 @@ def checkpoint_state(folder: RunFolder) -> list[int]:
 def is_stalled(folder: RunFolder, attempt: int, checkpoint_at_start: list[int]) -> bool:
     """Whether a run that uses ``checkpointed`` or ``autosave`` saved nothing in this attempt that the next could use."""
     autosave = folder.autosave_summary(attempt)
-    if autosave.saved or not (autosave.is_on or os.path.lexists(folder.results / CHECKPOINTED_MARK)):
+    if (autosave.saved and not _saves_in_vain(folder, attempt)) or not (
+        autosave.is_on or os.path.lexists(folder.results / CHECKPOINTED_MARK)
+    ):
         return False
     if checkpoint_state(folder) != checkpoint_at_start:
         return False
@@ -38,20 +42,34 @@ def is_stalled(folder: RunFolder, attempt: int, checkpoint_at_start: list[int]) 
     return bool(saving) and saving <= in_vain
 
 
-def _misses(folder: RunFolder, attempt: int) -> list[calls.Miss]:
+def _last_two_starts(folder: RunFolder, attempt: int) -> tuple[Started, Started] | None:
+    """None unless they had the same code and inputs. A change explains a miss by itself, and has its own warning."""
     try:
         attempts = folder.history().attempts
     except DamagedRun:
-        return []
+        return None
     started = [own.started for own in attempts if own.number <= attempt and own.started]
     if len(started) < 2:
-        return []
+        return None
     before, now = started[-2:]
-    # New code explains a miss by itself, and has its own warning.
-    grounds = [own.results for own in (before, now)]
-    if any(grounds[0].get(key) != grounds[1].get(key) for key in ("folder", "sources")):
-        return []
-    return list(calls.misses(*(calls.read_calls(folder.calls(own.attempt)) for own in (before, now))))
+    is_same = all(before.results.get(key) == now.results.get(key) for key in ("folder", "sources"))
+    return (before, now) if is_same else None
+
+
+def _saves_in_vain(folder: RunFolder, attempt: int) -> bool:
+    """Tasks that differ in each attempt will differ again. A file may have changed just once."""
+    starts = _last_two_starts(folder, attempt)
+    if not starts:
+        return False
+    before, now = (folder.autosave_summary(own.attempt).misses() for own in starts)
+    return DIFFERS in now or bool(before and now)
+
+
+def _misses(folder: RunFolder, attempt: int) -> list[calls.Miss]:
+    starts = _last_two_starts(folder, attempt)
+    return (
+        list(calls.misses(*(calls.read_calls(folder.calls(own.attempt)) for own in starts))) if starts else []
+    )
 
 
 def closing_notes(folder: RunFolder, attempt: int) -> list[str]:

@@ -15,7 +15,7 @@ import psutil
 from benchmarks.timing import show
 from support.site import ROOT, local_site, until
 
-from dask_oarnight.results.autosave import records
+from dask_oarnight.saving.store import records
 
 SIZE, PIECE_SECONDS, KILLED_AT = 60, 0.1, 0.6
 PACE = f"""

@@ -19,8 +19,8 @@ from dask_oarnight.errors import BackendDown, BadInput
 from dask_oarnight.freezing.functions import pickling
 from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.options import config
-from dask_oarnight.results import code_changes
 from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.saving.dependencies import code_changes
 from dask_oarnight.sites import server, shipment
 from dask_oarnight.sites.catalog import open_run
 from dask_oarnight.sites.ssh import Frontend

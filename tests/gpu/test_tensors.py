@@ -11,7 +11,7 @@ from support.attempts import Attempts
 
 from dask_oarnight import dask_internals
 from dask_oarnight.dask_internals import gpu_work
-from dask_oarnight.results.keys import Fingerprint
+from dask_oarnight.saving.keys.fingerprint import Fingerprint
 
 
 def key(value):

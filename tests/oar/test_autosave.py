@@ -4,7 +4,7 @@ from collections import Counter
 
 from support.site import ROOT, until
 
-from dask_oarnight.results.autosave.records import Journal
+from dask_oarnight.saving.store.records import Journal
 
 WORKLOADS = ["to_zarr", "groupby", "to_parquet", "tree", "mapping", "loop", "search"]
 # A job has time for two pieces of each workload, however fast the machine is.

@@ -1,4 +1,5 @@
 import pytest
+from support import preloading
 from support.attempts import Attempts
 
 
@@ -6,4 +7,5 @@ from support.attempts import Attempts
 def run(tmp_path, monkeypatch):
     attempts = Attempts(tmp_path)
     monkeypatch.chdir(attempts.home)
+    monkeypatch.setenv("LD_PRELOAD", preloading.VARIABLES["LD_PRELOAD"])
     return attempts

@@ -22,8 +22,8 @@ import xarray as xr
 from support.attempts import script
 
 from dask_oarnight import checkpointed
-from dask_oarnight.results import generators
-from dask_oarnight.results.keys import Fingerprint
+from dask_oarnight.saving.keys import generators
+from dask_oarnight.saving.keys.fingerprint import Fingerprint
 
 
 def key(*args):

@@ -24,7 +24,7 @@ from hypothesis.extra import numpy as arrays
 from support.attempts import script
 from support.look_alikes import grid, keys_of_pairs
 
-from dask_oarnight.results.keys import Fingerprint
+from dask_oarnight.saving.keys.fingerprint import Fingerprint
 
 
 def key(function, *args, **kwargs):

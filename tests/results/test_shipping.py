@@ -7,7 +7,7 @@ import pytest
 from support.attempts import script
 
 from dask_oarnight import checkpointed
-from dask_oarnight.results.keys import Fingerprint
+from dask_oarnight.saving.keys.fingerprint import Fingerprint
 
 
 def shipped(value):

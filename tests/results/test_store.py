@@ -13,7 +13,7 @@ from support.attempts import script
 from support.site import ROOT
 
 from dask_oarnight.freezing import view
-from dask_oarnight.results.store import Store
+from dask_oarnight.saving.store.results import Store
 
 MISSING = object()
 

@@ -2,21 +2,27 @@
 
 import json
 import shutil
+import site
 import textwrap
 import time
-from functools import partial
+from dataclasses import asdict
+from functools import cache, partial
 
+from dask_oarnight import observer
 from dask_oarnight.freezing import view
 from dask_oarnight.freezing.program import Program
 from dask_oarnight.freezing.snapshot import freeze
 from dask_oarnight.night.common.staging import is_named
-from dask_oarnight.results.places import Places
-from dask_oarnight.results.saver import Saver
 from dask_oarnight.runs import events, progress_check
 from dask_oarnight.runs.calls import CallLog
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.past import Past
 from dask_oarnight.runs.states import Status
+from dask_oarnight.saving.checkpointed import Saver
+from dask_oarnight.saving.dependencies import watching
+from dask_oarnight.saving.dependencies.observation import Witness
+from dask_oarnight.saving.dependencies.packages import PackageTable
+from dask_oarnight.saving.dependencies.places import Places
 
 
 def script(source, **variables):
@@ -26,10 +32,16 @@ def script(source, **variables):
     return namespace
 
 
+@cache
+def _packages():
+    return json.dumps(asdict(PackageTable.read(site.getsitepackages())))
+
+
 class Attempts:
     """The first attempt is running once this exists."""
 
     def __init__(self, root):
+        assert observer.library, "These tests need a C compiler."
         self.root, self.home = root, root / "project"
         path = root / "state/runs/run"
         for directory in (self.home, path / "events", path / "results", path / "code/1/tree"):
@@ -38,6 +50,7 @@ class Attempts:
         (path / "run.json").write_text(json.dumps(labels | {"created": 0, "format": 1, "max_attempts": 1}))
         (path / "results" / progress_check.CHECKPOINTED_MARK).touch()
         self.folder = RunFolder(path)
+        (root / "packages.json").write_text(_packages())
         self.script = self.home / "script.py"
         self.journal = self.folder.journal("test")
         self.number, self.notes, self.stage_out, self.is_cut_short = 0, [], [], False
@@ -87,12 +100,16 @@ class Attempts:
             script=str(self.script),
             checkpoint=str(self.folder.checkpoint),
             results=str(self.folder.results / "saved"),
+            package_table=str(self.root / "packages.json"),
             home=str(self.home),
             scratch=str(self.scratch),
             is_staged_out=partial(is_named, patterns=self.stage_out) if self.stage_out else None,
         )
         past, log = Past(self.folder.history, self.number), CallLog(self.folder.calls(self.number))
-        self.saver = Saver(self, places, past, log)
+        watching.begin()
+        watching.take_outside()
+        self.witness = Witness(places, past, is_worker=True)
+        self.saver = Saver(self, self.witness, log)
 
     def end(self):
         self.journal.record(events.Verdict(attempt=self.number, status=Status("TIMED_OUT")))

@@ -1,7 +1,6 @@
 """Runs Dask graphs under ``autosave`` with no cluster: the real planner, ledger and saver, one task at a time."""
 
 import pickle
-import tempfile
 from collections import Counter
 from contextlib import suppress
 
@@ -10,15 +9,12 @@ from dask._task_spec import convert_legacy_graph
 from dask.core import flatten
 from dask.order import order
 
-from dask_oarnight.results.autosave import tasks
-from dask_oarnight.results.autosave.ledger import Ledger
-from dask_oarnight.results.autosave.nodes import NodeTable
-from dask_oarnight.results.autosave.planner import Planner
-from dask_oarnight.results.autosave.task_saver import NotStored, TaskSaver
-from dask_oarnight.results.autosave.written_bytes import WrittenBytes
-from dask_oarnight.results.validity import Validity
 from dask_oarnight.runs.autosave_summary import AutosaveSummary
-from dask_oarnight.runs.past import Past
+from dask_oarnight.saving.autosave import tasks
+from dask_oarnight.saving.autosave.ledger import Ledger
+from dask_oarnight.saving.autosave.nodes import NodeTable
+from dask_oarnight.saving.autosave.planner import Planner
+from dask_oarnight.saving.autosave.task_saver import NotStored, TaskSaver
 
 
 class Killed(BaseException):
@@ -38,12 +34,16 @@ class Night:
         self.directory = run.folder.autosaved("saved")
         self.summary = AutosaveSummary()
         self.ledger = Ledger(self.directory, budget, run.number, self.summary)
-        validity = Validity(run.places, Past(run.folder.history, run.number))
+        run.new_process()
         self.table = NodeTable(lambda keys: {})
-        self.planner = Planner(self.table, self.ledger.earlier, validity, self.directory)
-        self.saver = TaskSaver(
-            self, validity, self.directory, WrittenBytes(None), f"{tempfile.gettempdir()}/dask"
+        self.planner = Planner(
+            self.table,
+            self.ledger.earlier,
+            run.witness.validity,
+            self.directory,
+            lambda: [run.witness.state.surroundings()],
         )
+        self.saver = TaskSaver(self, run.witness, self.directory)
         self.may_be_partial = run.may_be_partial
         # By name, the tasks that ran and those that were loaded.
         self.ran, self.loaded = Counter(), Counter()
@@ -91,6 +91,7 @@ class Night:
         return [self._nested(key) for key in keys] if isinstance(keys, list) else self.memory[keys]
 
     def _carry_out(self, plan, wanted):
+        self.ledger.settle(plan)
         self.ledger.adopt(plan, lambda key: key not in self.ledger.nodes)
         users = Counter(key for spec in plan.graph.values() for key in spec.dependencies)
         for key in sorted(plan.graph, key=order(plan.graph).get):
@@ -119,7 +120,9 @@ class Night:
         self._write()
 
     def _write(self):
-        self.ledger.write(*self.ledger.take_changes())
+        changes = self.ledger.changes()
+        self.ledger.write(*changes)
+        self.ledger.note_written(*changes)
 
     @property
     def explanations(self):

@@ -9,7 +9,7 @@ import types
 import typing
 
 from dask_oarnight import checkpointed
-from dask_oarnight.results.keys import Fingerprint
+from dask_oarnight.saving.keys.fingerprint import Fingerprint
 from support.attempts import script
 
 

@@ -26,7 +26,9 @@ def dask_settings(folder: RunFolder) -> dict[str, object]:
     }
 
 
-def prepare(folder: RunFolder, settings: Mapping[str, object], cores: int) -> None:
+def prepare(
+    folder: RunFolder, settings: Mapping[str, object], cores: int, for_observer: Mapping[str, str]
+) -> None:
     """Set what a nanny would before it spawns a worker. If that comes too late, this process starts again."""
     chosen = {key.removeprefix(_PREFIX): value for key, value in settings.items() if key.startswith(_PREFIX)}
     # A nanny gives these precedence, unless the variable is already set, as it would be by the time it looks.
@@ -41,6 +43,7 @@ def prepare(folder: RunFolder, settings: Mapping[str, object], cores: int) -> No
             os.environ.pop(name, None)
         if value is not None:
             os.environ.setdefault(name, str(value))
+    os.environ.update(for_observer)
     changed = {name for name, _ in before.items() ^ os.environ.items()}
     if changed - _STILL_UNREAD:
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])

@@ -26,6 +26,7 @@ from dask_oarnight.night.common.link import Link
 from dask_oarnight.night.common.placement import Placement
 from dask_oarnight.night.common.plan import Plan, forks_workers, scratch_notes, scratch_path
 from dask_oarnight.night.common.staging import Delivery, Staging
+from dask_oarnight.observer import building
 from dask_oarnight.runs import events, files, prologue_errors
 from dask_oarnight.runs.folder import RunFolder
 
@@ -40,7 +41,11 @@ _PAUSES_FOR_ROOM = (2, 6, 16)
 
 def serve_node(folder: RunFolder, attempt: int, node: str) -> None:
     plan, settings = Plan.read(folder, attempt), environment.dask_settings(folder)
-    environment.prepare(folder, settings, cores=plan.nodes[node][0])
+    try:
+        for_observer, no_observer = plan.observer_variables(folder), None
+    except building.Unavailable as error:
+        for_observer, no_observer = {}, error
+    environment.prepare(folder, settings, plan.nodes[node][0], for_observer)
     scratch = plan.control_scratch if node == plan.control_node else scratch_path(folder.request, folder.id)
     process.announce(folder, attempt, scratch)
     inherited = fork_server.open_descriptors()
@@ -48,6 +53,8 @@ def serve_node(folder: RunFolder, attempt: int, node: str) -> None:
     # Before the imports: the supervisor waits for the files of those agents only that have greeted it.
     link = loop.run_until_complete(Link.open(plan.supervisor, folder.certificate))
     link.send(messages.AgentGreeting(node))
+    if no_observer and node != plan.control_node:
+        link.send(messages.Note(f"On {node}: {building.consequence(no_observer, plan.saves_results)}"))
     has_forkserver = False
     method = settings.get("distributed.worker.multiprocessing-method", "forkserver")
     if forks_workers(folder.request) and method == "forkserver":

@@ -42,3 +42,13 @@ class LoadFailed(Message, op="oarnight_load_failed"):
     key: Any
     new_key: str
     error: str
+
+
+@dataclass
+class AskSurroundings(Message, op="oarnight_surroundings"):
+    """To a worker. The reply is its ``Surroundings``, in JSON."""
+
+
+@dataclass
+class SetUpChanged(Message, op="oarnight_set_up_changed"):
+    """To the scheduler, before the script learns that ``client.run`` or a plugin has run on this worker."""

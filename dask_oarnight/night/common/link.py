@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from dask_oarnight import observer
 from dask_oarnight.night.common.messages import Answer, Message, decode
 
 LONGEST_MESSAGE = 2**24
@@ -76,7 +77,7 @@ class BlockingLink:
     """For the user's processes, whose event loop, if they have one, is not ours."""
 
     def __init__(self, address: tuple[str, int], certificate: Path) -> None:
-        connection = socket.create_connection(address, timeout=30)
+        connection = observer.hushed(socket.create_connection)(address, timeout=30)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = tls(certificate).wrap_socket(connection)
         self._socket.settimeout(None)

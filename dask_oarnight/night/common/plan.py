@@ -8,10 +8,12 @@ from dataclasses import asdict, dataclass
 
 from dask_oarnight.backends.base import Allocation
 from dask_oarnight.errors import OARNightError
+from dask_oarnight.observer import building
 from dask_oarnight.options import variables
 from dask_oarnight.options.request import STOCK_WORKER, Request
 from dask_oarnight.runs import files, typed_json
 from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.paths import StatePaths
 from dask_oarnight.runs.tls import CLEAR_PROTOCOL
 
 LOOPBACK = "127.0.0.1"
@@ -43,6 +45,15 @@ class Plan:
     log_limit: int = 500 * 10**6
     # How often the script has been started again after a hold. Each time, the plan is written anew.
     restarts: int = 0
+    # Each of these two needs the observer library. The table is for ``observer.use_booked_table``.
+    saves_results: bool = False
+    booked_table: str = ""
+
+    def observer_variables(self, folder: RunFolder) -> dict[str, str]:
+        """For a process that will run the user's code. Raises ``building.Unavailable``."""
+        if not self.saves_results and not self.booked_table:
+            return {}
+        return building.variables(StatePaths(folder.state_directory).observer)
 
     def write(self, folder: RunFolder, attempt: int) -> None:
         files.publish_json(folder.plan(attempt), asdict(self))

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from dask_oarnight import observer
 from dask_oarnight.freezing import hooks
 from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.freezing.view import View, booked_code
@@ -57,6 +58,7 @@ def enter(folder: RunFolder, attempt: int, plan: Plan, with_code: bool = True) -
     start = [first, *(root for root in others if root not in known)]
     sys.path[:] = usual if usual[: len(start)] == start else [*start, *usual]
     hooks.use(View(str(folder), plan.code_version, attempt, plan.former_tree, with_code))
+    observer.use_booked_table(plan.booked_table if with_code else "")
     return snapshot
 
 

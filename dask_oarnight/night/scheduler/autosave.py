@@ -1,15 +1,15 @@
 """Ties ``autosave`` to Dask's scheduler: its graphs, its transitions, its workers and the clean stop."""
 
 import asyncio
+import json
 import logging
-import shutil
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
@@ -18,22 +18,26 @@ from dask_oarnight.dask_internals import graphs
 from dask_oarnight.night.common import autosave_messages as messages
 from dask_oarnight.night.common.places import validity_for
 from dask_oarnight.night.common.plan import Plan
-from dask_oarnight.results.autosave.describing import USES_CLIENT
-from dask_oarnight.results.autosave.ledger import Ledger
-from dask_oarnight.results.autosave.nodes import Node, NodeTable
-from dask_oarnight.results.autosave.planner import GraphPlan, Planner
-from dask_oarnight.results.autosave.records import Value
-from dask_oarnight.results.autosave.tasks import Outcome
-from dask_oarnight.results.validity import Validity
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.saving.autosave.ledger import Ledger
+from dask_oarnight.saving.autosave.nodes import Node, NodeTable
+from dask_oarnight.saving.autosave.planner import GraphPlan, Planner
+from dask_oarnight.saving.autosave.tasks import Outcome
+from dask_oarnight.saving.dependencies import script_progress
+from dask_oarnight.saving.dependencies.lasting_state import Surroundings
+from dask_oarnight.saving.dependencies.validity import Validity
+from dask_oarnight.saving.store.records import Value
 
 logger = logging.getLogger("dask_oarnight")
 
 # A killed scheduler loses the records of this many seconds.
 _JOURNAL_PERIOD = 0.03
 _SUMMARY_PERIOD = 2
-_LONGEST_DIGEST = 600
+_LONGEST_DIGEST, _LONGEST_WAIT_FOR_WORKERS = 600, 120
+# Looking for links whose files are gone may take this share of the time.
+_TRIM_SHARE = 0.05
+Result = TypeVar("Result")
 # At the clean stop, a worker stores this much at a time, so that the best values are safe first.
 _BATCH_BYTES, _BATCH_VALUES = 2**25, 64
 
@@ -42,9 +46,6 @@ def start(
     scheduler: Scheduler, folder: RunFolder, attempt: int, plan: Plan, note: Callable[[str], None]
 ) -> "Autosaver | None":
     """None if it cannot work, and the run then says why."""
-    # New code, packages or inputs have voided what is in the other folders.
-    for directory in set(folder.all_autosaved()) - {folder.autosaved(plan.results)}:
-        shutil.rmtree(directory, ignore_errors=True)
     try:
         autosaver = Autosaver(
             scheduler, folder, attempt, validity_for(folder, attempt, plan, plan.control_scratch), note
@@ -77,12 +78,14 @@ class Autosaver(SchedulerPlugin):
             directory, folder.request.autosave_budget, attempt, folder.autosave_summary(attempt)
         )
         self._table = NodeTable(self._digest_scattered)
-        self._planner = Planner(self._table, self._ledger.earlier, validity, directory)
+        self._planner = Planner(self._table, self._ledger.earlier, validity, directory, self._surroundings)
+        self._known_surroundings: list[Surroundings] = []
+        self._has_waited = False
         self._plans: dict[str, GraphPlan] = {}
         # Nodes that could not be loaded, by the key that computes them again: before it is planned, and after.
         self._failed_loads: dict[Key, Node] = {}
         self._twins: dict[Key, Node] = {}
-        self._is_off = False
+        self._is_off, self._can_write = False, True
         self._writing, self._has_news = asyncio.Lock(), asyncio.Event()
         self._published: object = None
 
@@ -95,8 +98,9 @@ class Autosaver(SchedulerPlugin):
             return False
         scheduler.handlers[messages.Reserve.op] = self._reserve
         scheduler.handlers[messages.LoadFailed.op] = self._load_failed
+        scheduler.handlers[messages.SetUpChanged.op] = self._forget_surroundings
         scheduler.add_plugin(self)
-        self._writer = asyncio.create_task(self._keep_writing())
+        self._writers = [asyncio.create_task(work) for work in (self._keep_writing(), self._keep_trimming())]
         return True
 
     def _turn_off(self, error: Exception) -> None:
@@ -108,24 +112,28 @@ class Autosaver(SchedulerPlugin):
     # In Dask's thread for graphs.
 
     def _rewrite(self, submission: graphs.Submission) -> GraphPlan | None:
-        if sender := self._ledger.nodes.get(submission.sender) if submission.sender else None:
-            sender.refusal = sender.refusal or (None if sender.is_loaded else USES_CLIENT)
         self._planner.working_directory = self._scheduler.get_metadata([messages.WORKING_DIRECTORY], None)
+        if self._ledger.earlier:
+            self._planner.seen_by_script = script_progress.read(self._planner.validity.places.scratch)
+        plan = self._plan(submission)
+        self._on_loop(self._settle(submission, plan))
+        return plan
+
+    def _on_loop(self, work: Coroutine[Any, Any, Result]) -> Result:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    def _plan(self, submission: graphs.Submission) -> GraphPlan | None:
         key = next((key for key in submission.wanted if key in self._failed_loads), None)
         if key is not None:
-            plan = self._plan_again(key)
-        elif self._is_off:
-            return None
-        else:
-            try:
-                plan = self._planner.plan(
+            return self._plan_again(key)
+        try:
+            if not self._is_off:
+                return self._planner.plan(
                     submission.graph, submission.wanted, submission.order, submission.actors
                 )
-            except Exception as error:
-                self._turn_off(error)
-                return None
-        self._plans[submission.stimulus_id] = plan
-        return plan
+        except Exception as error:
+            self._turn_off(error)
+        return None
 
     def _plan_again(self, key: Key) -> GraphPlan:
         """Dask passes an error here to the task that asked."""
@@ -139,9 +147,39 @@ class Autosaver(SchedulerPlugin):
         return plan
 
     def _digest_scattered(self, keys: list[Key]) -> Mapping[Key, str]:
-        return asyncio.run_coroutine_threadsafe(self._ask_digests(keys), self._loop).result()
+        return self._on_loop(self._ask_digests(keys))
+
+    def _surroundings(self) -> list[Surroundings]:
+        known = self._known_surroundings
+        return known or self._on_loop(self._ask_surroundings())
 
     # On the scheduler's loop.
+
+    async def _settle(self, submission: graphs.Submission, plan: GraphPlan | None) -> None:
+        self._ledger.note_sender(submission.sender)
+        self._ledger.summary.script_resumes = bool(self._planner.seen_by_script.newest)
+        if plan:
+            self._ledger.settle(plan)
+            self._plans[submission.stimulus_id] = plan
+
+    async def _ask_surroundings(self) -> list[Surroundings]:
+        """They hold until a worker comes, or something is sent to the workers, or a task alters one."""
+        give_up = time.monotonic() + _LONGEST_WAIT_FOR_WORKERS
+        while not self._scheduler.workers and time.monotonic() < give_up and not self._has_waited:
+            await asyncio.sleep(0.05)
+        self._has_waited = not self._scheduler.workers
+        known = self._known_surroundings = []
+        replies = await self._scheduler.broadcast(msg=messages.AskSurroundings().to_json(), on_error="ignore")
+        known += (
+            Surroundings(*json.loads(reply)) for reply in set(replies.values()) if isinstance(reply, str)
+        )
+        return known
+
+    def _forget_surroundings(self) -> None:
+        self._known_surroundings = []
+
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        self._forget_surroundings()
 
     def _by_holder(self, keys: Iterable[Key]) -> dict[str, list[Key]]:
         held = defaultdict(list)
@@ -202,7 +240,10 @@ class Autosaver(SchedulerPlugin):
         if self._is_off:
             return
         seconds = sum(phase["stop"] - phase["start"] for phase in phases if phase["action"] == "compute")
-        self._ledger.finish(key, Outcome.received(report) if report else None, seconds)
+        outcome = Outcome.received(report) if report else None
+        if outcome and outcome.has_altered:
+            self._forget_surroundings()
+        self._ledger.finish(key, outcome, seconds)
         self._has_news.set()
         if failed := self._twins.pop(key, None):
             failed.version = self._ledger.nodes[key].version
@@ -267,20 +308,36 @@ class Autosaver(SchedulerPlugin):
             if has_saved != had_saved or time.monotonic() - published > _SUMMARY_PERIOD:
                 await self._write_summary()
                 published, had_saved = time.monotonic(), has_saved
-            await asyncio.sleep(_JOURNAL_PERIOD)
+            await asyncio.sleep(_JOURNAL_PERIOD if self._can_write else _SUMMARY_PERIOD)
             with suppress(asyncio.TimeoutError):  # Other changes can wait that long.
                 await asyncio.wait_for(self._has_news.wait(), _SUMMARY_PERIOD)
 
+    async def _keep_trimming(self) -> None:
+        while True:
+            began = time.monotonic()
+            await self._trim_links()
+            await asyncio.sleep(max(0.2, (time.monotonic() - began) / _TRIM_SHARE))
+
+    async def _trim_links(self) -> None:
+        space = self._ledger.space
+        with suppress(OSError):  # The file server may answer next time.
+            space.linked = await asyncio.to_thread(self._planner.links.trim, space.room_for_links)
+
     async def flush(self) -> None:
         await self._write_journal()
+        await self._trim_links()
         await self._write_summary()
 
     async def _write_journal(self) -> None:
         async with self._writing:
             if self._ledger.has_changes:
+                changes = self._ledger.changes()
                 try:
-                    await asyncio.to_thread(self._ledger.write, *self._ledger.take_changes())
+                    await asyncio.to_thread(self._ledger.write, *changes)
+                    self._ledger.note_written(*changes)
+                    self._can_write = True
                 except OSError as error:
+                    self._can_write = False
                     self._note(f"autosave cannot write ({error.strerror}). The computation goes on.")
 
     async def _write_summary(self) -> None:

@@ -64,8 +64,11 @@ _shared_directory: str | None = None
 async def prepare_client(own: Session) -> None:
     """Just before a client connects, when the script has imported what it needs."""
     if own.folder.uses_autosave:
-        from dask_oarnight.results import generators
+        from dask_oarnight.night.script import saving
+        from dask_oarnight.saving.keys import generators
 
+        if not own.is_worker:
+            saving.before_first_client()
         generators.mark_copies()
         dask_internals.steady_quantiles()
     if own.folder.request.gpus:

@@ -31,6 +31,10 @@ def run_script(folder: RunFolder, attempt: int) -> None:
     os.environ["DASK_SCHEDULER_ADDRESS"] = plan.scheduler
     os.environ["DASK_DISTRIBUTED__CLIENT__SECURITY_LOADER"] = "dask_oarnight.night.script.attach.security_for"
     program = process.enter(folder, attempt, plan).program
+    if plan.saves_results:
+        from dask_oarnight.night.script import saving
+
+        saving.begin(folder, attempt, plan)
     stacks.allow(folder.script_stack(attempt))
     sys.argv = list(program.argv)
     standard_input.refuse_reading()

@@ -155,6 +155,8 @@ class Supervisor:
             code_version=code.version,
             results=str(code.results["folder"]),
             former_tree=code.former_tree,
+            saves_results=code.saves_results,
+            booked_table=code.booked_table,
             deadline=self._limits.end - self._limits.margin,
             supervisor=await self._server.listen(host),
             scheduler=plan.scheduler_address(self._request, host, folder.record.automatic_interface),
@@ -215,6 +217,8 @@ class Supervisor:
                 code_version=code.version,
                 results=str(code.results["folder"]),
                 former_tree=code.former_tree,
+                saves_results=code.saves_results,
+                booked_table=code.booked_table,
                 scheduler=address,
                 restarts=self._plan.restarts + 1,
             ),
@@ -261,7 +265,9 @@ class Supervisor:
         # A campaign's script is ours, and names nothing by the clock.
         patience = 0 if self._folder.record.campaign else self._limits.left() / 4
         self._spawn(
-            self._script.start_in_turn(command, patience, self._is_ending, self._server.script_called)
+            self._script.start_in_turn(
+                command, self._code.script_variables, patience, self._is_ending, self._server.script_called
+            )
         )
         script = await asyncio.shield(self._script.started)
         self._tasks.append(self._loop.create_task(self._watch_for_stalls(script)))

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -41,7 +41,12 @@ class ScriptProcess:
         return [self.started.result().exit] if self.started.done() else []
 
     async def start_in_turn(
-        self, command: Sequence[str], patience: float, is_too_late: Callable[[], bool], called: asyncio.Event
+        self,
+        command: Sequence[str],
+        variables: Mapping[str, str],
+        patience: float,
+        is_too_late: Callable[[], bool],
+        called: asyncio.Event,
     ) -> None:
         """``called`` is set when the script has got as far as its cluster, which ends its turn."""
         directory = os.environ["OARNIGHT_DIRECTORY"]
@@ -49,7 +54,7 @@ class ScriptProcess:
             if is_too_late():
                 return
             # A fixed seed keeps the order of sets, and so the tasks' arguments, the same in every attempt.
-            environment = {"PYTHONHASHSEED": "6640", **os.environ, "PYTHONUNBUFFERED": "1"}
+            environment = {"PYTHONHASHSEED": "6640", **os.environ, **variables, "PYTHONUNBUFFERED": "1"}
             self.started.set_result(self._children.start(command, self._log, environment, group=True))
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(called.wait(), start_spacing.LONGEST_START)

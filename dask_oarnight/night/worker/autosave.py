@@ -1,10 +1,8 @@
 """Ties ``autosave`` to a Dask worker."""
 
 import asyncio
-import logging
+import json
 import os
-import sys
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -13,61 +11,47 @@ from dask.typing import Key
 from distributed import Worker, worker_client
 
 from dask_oarnight import dask_internals
-from dask_oarnight.dask_internals import graphs
+from dask_oarnight.dask_internals import graphs, outside_tasks
 from dask_oarnight.night.common import autosave_messages as messages
-from dask_oarnight.night.common import process
-from dask_oarnight.night.common.places import validity_for
 from dask_oarnight.night.context import Session
-from dask_oarnight.results.autosave import tasks, trust
-from dask_oarnight.results.autosave.describing import content_digest
-from dask_oarnight.results.autosave.space import Grant
-from dask_oarnight.results.autosave.task_saver import NotStored, TaskSaver
-from dask_oarnight.results.autosave.written_bytes import WrittenBytes
+from dask_oarnight.saving.autosave import tasks
+from dask_oarnight.saving.autosave.describing import USES_CLIENT, content_digest
+from dask_oarnight.saving.autosave.task_saver import NotStored, TaskSaver
+from dask_oarnight.saving.dependencies import watching
+from dask_oarnight.saving.dependencies.observation import Witness
+from dask_oarnight.saving.keys import trust
+from dask_oarnight.saving.store.space import Grant
 
 _LONGEST_ANSWER = 120
 
 
-def install(worker: Worker, own: Session) -> None:
+def install(worker: Worker, own: Session, witness: Witness) -> None:
     """Call it on the worker's loop."""
-    try:
-        counters = WrittenBytes(threading.get_native_id())
-    except OSError:
-        counters = None
-        own.note(
-            "autosave saves nothing on a system without /proc/self/io, since it cannot see what tasks write."
-        )
-    host = _Host(worker, own, counters)
-    if counters:
-        # Both would look like writes of the task that happens to cause them.
-        sys.dont_write_bytecode = True
-        _count_log_files(counters)
+    if not outside_tasks.before_client_calls("sync", _note_client, dask_internals.AUTOSAVE_OFF):
+        return
+    host = _Host(worker, own, witness)
     tasks.executor = host.saver
-    dask_internals.add_handlers(
-        worker, {messages.DigestValues.op: host.digest, messages.StoreValues.op: host.store}
-    )
+    handlers: dict[str, Callable[..., object]] = {
+        messages.DigestValues.op: host.digest,
+        messages.StoreValues.op: host.store,
+        messages.AskSurroundings.op: lambda: json.dumps(witness.state.surroundings(), sort_keys=True),
+    }
+    dask_internals.add_handlers(worker, handlers)
 
 
-def _count_log_files(counters: WrittenBytes) -> None:
-    stock = logging.FileHandler.emit
-
-    def emit(handler: logging.FileHandler, record: logging.LogRecord) -> None:
-        with counters.as_log():
-            stock(handler, record)
-
-    logging.FileHandler.emit = emit  # type: ignore[assignment, method-assign]
+def _note_client(*_: object) -> None:
+    if watching.current():
+        watching.note_effect(USES_CLIENT)
 
 
 class _Host:
     """What the ``TaskSaver`` needs from this worker, and the orders that the scheduler gives it."""
 
-    def __init__(self, worker: Worker, own: Session, counters: WrittenBytes | None) -> None:
+    def __init__(self, worker: Worker, own: Session, witness: Witness) -> None:
         self._worker, self._session = worker, own
         self._loop = asyncio.get_running_loop()
         self.may_be_partial = own.may_be_partial
-        validity = validity_for(own.folder, own.attempt, own.plan, os.environ[process.SCRATCH])
-        self.saver = TaskSaver(
-            self, validity, own.folder.autosaved(own.plan.results), counters, worker.local_directory
-        )
+        self.saver = TaskSaver(self, witness, own.folder.autosaved(own.plan.results))
 
     @property
     def is_stopping(self) -> bool:

@@ -85,8 +85,8 @@ def dask_setup(worker: Worker) -> None:
         messages.HasPath.op: has_path,
     }
     dask_internals.add_handlers(worker, handlers)
-    if own.folder.uses_autosave and dask_internals.can_read_graphs():
-        from dask_oarnight.night.worker import autosave
+    if own.plan.saves_results:
+        from dask_oarnight.night.worker import saving
 
-        autosave.install(worker, own)
+        saving.install(worker, own)
     gpu_setup.install(worker, own.folder.request)

@@ -3,8 +3,11 @@
 from dask_oarnight.night.common import process
 from dask_oarnight.night.context import session
 from dask_oarnight.night.worker.main import dask_setup
+from dask_oarnight.saving.dependencies import watching
 
 __all__ = ["dask_setup"]
 
 if own := session():
     process.enter(own.folder, own.attempt, own.plan)
+    if own.plan.saves_results:
+        watching.begin()

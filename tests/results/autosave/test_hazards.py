@@ -25,7 +25,7 @@ from support.autosave import Killed, Night
 from dask_oarnight import checkpointed, never_saved
 from dask_oarnight.night import checkpoint
 from dask_oarnight.night.context import CurrentRun
-from dask_oarnight.results.autosave.describing import content_digest
+from dask_oarnight.saving.autosave.describing import content_digest
 
 
 def compute(run, *collections, **options):

@@ -9,7 +9,7 @@ from sklearn.dummy import DummyRegressor
 from sklearn.model_selection import GridSearchCV
 from sklearn.utils.parallel import Parallel, delayed
 
-from dask_oarnight.results.keys import Fingerprint
+from dask_oarnight.saving.keys.fingerprint import Fingerprint
 
 
 def keys_of_fits(monkeypatch, constants):

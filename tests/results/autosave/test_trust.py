@@ -7,7 +7,7 @@ import pytest
 from sklearn.utils import murmurhash3_32
 
 from dask_oarnight.dask_internals import graphs
-from dask_oarnight.results.autosave.describing import Describer
+from dask_oarnight.saving.autosave.describing import Describer
 
 
 @pytest.mark.parametrize(

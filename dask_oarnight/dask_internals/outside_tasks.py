@@ -1,0 +1,94 @@
+"""The private parts through which a script or a task reaches the cluster, other than by a graph.
+
+Importing this module imports Dask.
+"""
+
+import inspect
+import pickle
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from functools import wraps
+from typing import Any
+
+from distributed import Client, Worker
+from tornado.iostream import IOStream
+
+from dask_oarnight.dask_internals import _check, _has
+
+Around = Callable[[Any, Sequence[Any], Mapping[str, Any]], AbstractAsyncContextManager[None]]
+_NOTHING_REUSED = "no task's saved result is reused"
+
+
+def follow(worker: Worker, around: Around) -> bool:
+    """Run ``client.run``, plugins' set-up and preloads within ``around``. False if that cannot be done."""
+    handlers = getattr(worker, "handlers", {})
+    preloads: Any = getattr(worker, "preloads", ())
+    is_there = {"run", "plugin-add"} <= handlers.keys() and _has(worker, "plugin_add", "preloads")
+    if not _check(
+        is_there and all(_has(preload, "start", "module") for preload in preloads), _NOTHING_REUSED
+    ):
+        return False
+    stock_run, stock_add = handlers["run"], worker.plugin_add
+
+    async def run(comm: Any, function: bytes, args: Any = (), kwargs: Any = None, **rest: Any) -> Any:
+        async with around(
+            pickle.loads(function), args and pickle.loads(args), (kwargs and pickle.loads(kwargs)) or {}
+        ):
+            return await stock_run(comm, function=function, args=args, kwargs=kwargs, **rest)
+
+    async def plugin_add(plugin: Any, **rest: Any) -> Any:
+        plugin = pickle.loads(plugin) if isinstance(plugin, bytes) else plugin
+        async with around(type(plugin), [plugin], {}):
+            return await stock_add(plugin=plugin, **rest)
+
+    def starting(preload: Any) -> Callable[[], Any]:
+        stock = preload.start
+
+        async def start() -> None:
+            if set_up := getattr(preload.module, "dask_setup", None):
+                async with around(getattr(set_up, "callback", set_up), preload.argv, {}):
+                    await stock()
+            else:
+                await stock()
+
+        return start
+
+    handlers["run"] = run
+    handlers["plugin-add"] = worker.plugin_add = plugin_add
+    for preload in preloads:
+        preload.start = starting(preload)
+    return True
+
+
+def has_joined(worker: Worker) -> bool:
+    return worker.status.name not in ("init", "starting")
+
+
+def wrap_own_connections(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Dask's event loops connect to their peers through this function."""
+    stock = IOStream.connect
+    wrapped = wrap(stock)
+
+    @wraps(stock)
+    def connect(*args: Any, **kwargs: Any) -> Any:
+        thread = threading.current_thread()
+        is_dasks = thread is threading.main_thread() or thread.name == "IO loop"
+        return (wrapped if is_dasks else stock)(*args, **kwargs)
+
+    IOStream.connect = connect  # type: ignore[method-assign]
+
+
+def before_client_calls(name: str, callback: Callable[..., None], loss: str) -> bool:
+    """``sync`` is behind queues, variables and events too; ``_send_to_scheduler``, behind each graph."""
+    stock: Any = getattr(Client, name, None)
+    if not _check(inspect.isfunction(stock), loss):
+        return False
+
+    @wraps(stock)
+    def call(client: Client, *args: Any, **kwargs: Any) -> Any:
+        callback(*args)
+        return stock(client, *args, **kwargs)
+
+    setattr(Client, name, call)
+    return True

@@ -1,0 +1,1 @@
+"""What a call touched, and whether that still holds."""

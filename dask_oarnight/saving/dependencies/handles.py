@@ -1,0 +1,131 @@
+"""The files, memory maps and connections that stay open after the call that opened them.
+
+The observer sees an opening, and not what later goes through it.
+"""
+
+import fcntl
+import logging
+import os
+import posix
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from dask_oarnight.observer.records import Kind
+from dask_oarnight.saving.dependencies import stamps, watching
+from dask_oarnight.saving.dependencies.modules import Modules
+from dask_oarnight.saving.dependencies.places import Places
+from dask_oarnight.saving.dependencies.stored import FileEntry, Use
+from dask_oarnight.saving.dependencies.watching import Watch
+
+CONNECTION = "a connection"
+_OPENINGS = sum(1 << kind for kind in (Kind.READ, Kind.CREATE, Kind.UPDATE, Kind.APPEND))
+
+
+class Handle(NamedTuple):
+    """An open file or socket."""
+
+    # Its path, or CONNECTION.
+    name: str
+    inode: int
+    flags: int
+
+    @property
+    def can_write(self) -> bool:
+        return self.flags & os.O_ACCMODE != os.O_RDONLY
+
+
+def _descriptors() -> Iterator[Handle]:
+    for name in posix.listdir("/proc/self/fd"):
+        with suppress(OSError):  # It has just been closed.
+            found = os.fstat(int(name))
+            if stat.S_ISSOCK(found.st_mode):
+                yield Handle(CONNECTION, found.st_ino, os.O_RDWR)
+            elif stat.S_ISREG(found.st_mode) and found.st_nlink and int(name) > 2:
+                yield Handle(
+                    os.readlink(f"/proc/self/fd/{name}"), found.st_ino, fcntl.fcntl(int(name), fcntl.F_GETFL)
+                )
+
+
+def _shared_maps() -> Iterator[Handle]:
+    with open("/proc/self/maps", "rb") as maps:
+        for line in maps:
+            if b" rw-s " in line and not line.endswith(b"(deleted)\n"):
+                inode, path = line.rstrip(b"\n").split(maxsplit=5)[4:]
+                yield Handle(os.fsdecode(path), int(inode), os.O_RDWR)
+
+
+def log_files() -> set[str]:
+    """Logging is no effect, and its handlers keep their files open."""
+    handlers = (reference() for reference in getattr(logging, "_handlerList", [])[:])
+    return {handler.baseFilename for handler in handlers if isinstance(handler, logging.FileHandler)}
+
+
+class Handles:
+    """One process's."""
+
+    def __init__(self, places: Places, modules: Modules) -> None:
+        self._places, self._modules = places, modules
+        # Those through which something can be changed.
+        self._writable: set[Handle] = set()
+
+    def left_by(self, watch: Watch) -> list[FileEntry]:
+        """Notes what it left open. Returns the files that can still be read."""
+        opened = {
+            path: touch
+            for path, touch in watch.files.items()
+            if touch.kinds & _OPENINGS
+            and not self._places.is_ignored(path)
+            and not self._modules.is_installed(path)
+        }
+        if not opened and not watch.sockets:
+            return []
+        handles = list(_descriptors())
+        if any(
+            touch.has(Kind.UPDATE, Kind.CREATE) and touch.first.pid == os.getpid()
+            for touch in opened.values()
+        ):
+            handles += _shared_maps()
+        # By last part and by date, since the kernel names a file by its real path.
+        spellings = {os.path.basename(path): path for path in opened}
+        by_date = {touch.first.changed: path for path, touch in opened.items()}
+        readable = []
+        for handle in handles:
+            if handle.name == CONNECTION:
+                self._writable |= {handle} if handle.inode in watch.sockets else set()
+                continue
+            if self._places.is_ignored(handle.name):
+                continue
+            path = spellings.get(os.path.basename(handle.name)) or by_date.get(
+                stamps.dates(handle.name).changed
+            )
+            if not path or self._is_anothers(handle, path, watch):
+                continue
+            if handle.can_write:
+                self._writable.add(handle)
+            else:
+                stamp = stamps.stamp(path)
+                readable.append(
+                    FileEntry(self._places.stored_name(self._places.live_name(path)), Use.READ, stamp)
+                )
+        return readable
+
+    @staticmethod
+    def _is_anothers(handle: Handle, path: str, watch: Watch) -> bool:
+        """A call that is still running answers for a file that it writes, as it ends."""
+        with suppress(OSError):
+            if posix.stat(path).st_ino != handle.inode:
+                return True
+        return handle.can_write and any(
+            path in other.files for other in watching.running() if other not in watch.chain
+        )
+
+    def writable(self) -> list[Handle]:
+        """Those that are still open."""
+        if self._writable:
+            still_open = set(_descriptors())
+            if not self._writable <= still_open:
+                still_open.update(_shared_maps())
+            self._writable &= still_open
+        return sorted(self._writable)
