@@ -8,11 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import preloading
 
+from dask_oarnight import observer
 from dask_oarnight.booking import preflight
 from dask_oarnight.errors import BadInput
-from dask_oarnight.freezing import frozen_data
-from dask_oarnight.freezing.commands import Words
+from dask_oarnight.freezing import booked_table, frozen_data
 from dask_oarnight.freezing.program import Program
 from dask_oarnight.freezing.snapshot import Snapshot, freeze
 from dask_oarnight.freezing.view import View
@@ -55,7 +56,15 @@ def snapshot(tmp_path, monkeypatch):
     return Snapshot(tmp_path / "state/runs/run/code/1")
 
 
-def test_each_way_of_reading_gets_the_booked_version(snapshot):
+@pytest.fixture
+def with_observer(snapshot):
+    """The environment of a program at night."""
+    seen = View(str(snapshot.run), 1)
+    seen.log.directory.mkdir(parents=True)
+    return os.environ | preloading.VARIABLES | {observer.TABLE_VARIABLE: str(booked_table.write(seen))}
+
+
+def test_each_way_of_reading_gets_the_booked_version(snapshot, with_observer):
     script = """
 import glob, json, os, pathlib, pickle, shutil, subprocess, types
 import numpy
@@ -85,7 +94,9 @@ assert open("conf/a.txt").read() == subprocess.getoutput("cat conf/a.txt") == "3
 live = [open(path).read() for path in ("data/live.csv", "conf/.git/HEAD", "conf/output.txt")]
 print(json.dumps([booked, listings, live, os.path.exists("conf/added.txt")]))
 """
-    output = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, check=True).stdout
+    output = subprocess.run(
+        [sys.executable, "-c", script], stdout=subprocess.PIPE, check=True, env=with_observer
+    ).stdout
     assert json.loads(output) == [["1"] * 13, [["conf/a.txt", "conf/deep/b.txt"]] * 3, ["2"] * 3, False]
     assert list(snapshot.written_files()) == []
 
@@ -98,14 +109,17 @@ print(json.dumps([booked, listings, live, os.path.exists("conf/added.txt")]))
         ("dd status=none 'if=data/my table.csv'", "1"),
         ("A='data/my table.csv' sh -c 'cat \"$A\"'", "1"),
         ("X=a; cat conf/*.txt conf/$X.txt", "11"),
-        ("cd conf && cat a.txt ../data/live.csv && printf 3 >a.txt && cat a.txt", "121"),
+        ("cd conf && cat a.txt ../data/live.csv && printf 3 >a.txt && cat a.txt", "123"),
         ("mkdir -p other/conf && (cd other; printf 3 >conf/a.txt; cat conf/a.txt)", "3"),
+        ("echo -n conf conf/*; cat conf/deep/*", "conf conf/a.txt conf/deep1"),
+        ("sed -i s/1/7/ conf/a.txt; cat conf/a.txt", "7"),
+        ("cp data/live.csv conf/; rm conf/a.txt; cat conf/live.csv; test ! -e conf/a.txt", "2"),
+        ("ln -s conf/a.txt other; cat other", "1"),
         ("printf %s conf/out.txt 'see conf/a.txt'", "conf/out.txtsee conf/a.txt"),
     ],
 )
-def test_words_of_a_command(snapshot, line, output):
-    paths = Words(View(str(snapshot.run), 1))
-    assert subprocess.getoutput(paths.in_line(line, os.getcwd())) == output
+def test_other_programs_get_the_booked_version(with_observer, line, output):
+    assert subprocess.check_output(["bash", "-c", line], env=with_observer, text=True) == output
 
 
 def test_what_cannot_be_frozen_is_refused_by_day(snapshot, monkeypatch):

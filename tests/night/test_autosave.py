@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from benchmarks import resuming
 
 SCRIPT = """
     import json, os, threading
@@ -112,3 +113,60 @@ def test_a_second_attempt_runs_only_what_it_must_and_says_why(local):
         assert re.search(r"Not saved: .*noted \(1\).*: it is under never_saved.", account)
         assert "Not saved: nested (1): it uses a client" in account
         assert "Not reused: brittle (1): its saved value cannot be loaded (no longer loads)." in account
+
+
+def test_random_scripts_give_what_an_uninterrupted_run_could(local):
+    faults, reused = resuming.try_seeds(local, list(range(30)))
+    assert faults == {}
+    assert reused > 30
+
+
+def test_links_to_what_the_script_has_removed_keep_to_the_budget_and_are_counted(local):
+    source = """
+        import os, pathlib, threading
+        from distributed import Client
+        from dask_oarnight import current_run
+
+        def write(step):
+            return pathlib.Path(f"state-{step}").write_bytes(os.urandom(2 * 10**6))
+
+        client = Client()
+        for step in range(10):
+            client.submit(write, step).result()
+            pathlib.Path(f"state-{step - 1}").unlink(missing_ok=True)
+        current_run().interrupt("to look at the store")
+        threading.Event().wait()
+    """
+    run = local.submit(source, "--autosave", "--autosave-budget", "10MB", "--cores", 1)
+    local.finish(run, "INTERRUPTED")
+    (store,) = local.folder(run).all_autosaved()
+    held = sum(path.stat().st_size for path in store.glob("links/*") if path.stat().st_nlink == 1)
+    assert 0 < held <= local.folder(run).autosave_summary(1).disk <= 10**7
+
+
+def test_results_that_no_attempt_can_reuse_are_no_progress_and_new_code_deletes_none(local):
+    source = """
+        import random, threading
+        from distributed import Client
+        from dask_oarnight import current_run
+
+        def fit(split):
+            return split
+
+        Client().submit(fit, random.random()).result()
+        if current_run().attempt < 3:
+            current_run().interrupt("the night is over")
+            threading.Event().wait()
+        print([len(list(current_run().checkpoint_directory.parent.glob("results/*/autosave/*.journal")))])
+    """
+    run = local.submit(source, "--autosave", "--max-attempts", 5, "--cores", 1)
+    assert len(local.finish(run, "INTERRUPTED")["attempts"]) == 2
+
+    local.write("script.py", source.replace("return split", "return -split"))
+    local.oarnight("resume", "--update-code", run)
+    local.finish(run)
+    assert local.printed(run, attempt=3)[0] >= 2
+
+    receipt = local.oarnight("resume", "--update-code", "--keep-results", "--reservation", "tonight", run)
+    assert "autosave freed its values" in receipt.stdout + receipt.stderr
+    assert "are kept" not in receipt.stdout + receipt.stderr

@@ -12,6 +12,7 @@ from dask_oarnight.freezing.snapshot import Snapshot, freeze
 from dask_oarnight.night.supervisor.validity import results_for
 from dask_oarnight.runs import events
 
+OLDER = "those of earlier releases, which do not say what packages they loaded"
 RECORD = "tool/__init__.py,sha256={},9\n../../bin/tool,sha256={},9\ntool-1.0.dist-info/RECORD,,\n"
 
 
@@ -52,6 +53,8 @@ def complaint(run, request):
         by_day()
         after, why = opening()
         assert (after["folder"] == conditions["folder"]) == (why is None)
+        if after["packages since"] == run.number + 1:
+            return OLDER
         return why and why.removeprefix("Earlier results are not reused: ")
 
     complaint.is_first_release = request.param
@@ -62,7 +65,7 @@ def complaint(run, request):
     ("change", "expected"),
     [
         (lambda: None, None),
-        (lambda: install("b"), "the packages changed."),
+        (lambda: install("b"), OLDER),
         (lambda: write("work/input.csv"), "the stage_in files changed."),
         (lambda: write("work/more.csv"), "the stage_in files changed."),
         (lambda: write("script.py"), "the code changed."),
@@ -81,7 +84,7 @@ def test_what_the_run_writes_is_neither_code_nor_input(complaint):
 
 
 def test_the_same_build_installed_again(complaint):
-    expected = "the packages changed." if complaint.is_first_release else None
+    expected = OLDER if complaint.is_first_release else None
     assert complaint(by_day=lambda: install("a", installer="uv")) == expected
 
 

@@ -121,8 +121,9 @@ class Night:
 
     def _write(self):
         changes = self.ledger.changes()
-        self.ledger.write(*changes)
-        self.ledger.note_written(*changes)
+        with suppress(OSError):
+            self.ledger.write(*changes)
+            self.ledger.note_written(*changes)
 
     @property
     def explanations(self):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from dask_oarnight.runs.folder import RunFolder, scan
 from dask_oarnight.runs.states import LIVE
-from support import command_server
+from support import command_server, preloading
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
@@ -214,6 +214,8 @@ def local_site(tmp_path):
     (tmp_path / "home").mkdir()
     environment = {"HOME": tmp_path / "home", "MPLCONFIGDIR": tmp_path.parent / "matplotlib"}
     flags = ["--backend", "local", "--reservation", "now", "--walltime", "10m"]
-    return Site(
+    site = Site(
         tmp_path / "project", prefix=["env", "-i"], environment=environment, flags=flags, forks_commands=True
     )
+    preloading.lend_build(site.state)
+    return site

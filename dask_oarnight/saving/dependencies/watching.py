@@ -36,14 +36,25 @@ _SYSTEM_SOCKETS = (
 class Touch:
     """What a call did with one path. ``first`` has the state in which it found it."""
 
-    __slots__ = ("first", "is_shared", "kinds")
+    __slots__ = ("_before_probe", "_last", "first", "is_shared", "kinds")
 
     def __init__(self, first: Record) -> None:
         self.first = first
         # A bit for each kind.
-        self.kinds = 0
+        self.kinds = self._before_probe = self._last = 0
         # It may have been another call's doing.
         self.is_shared = True
+
+    def add(self, kind: int) -> None:
+        """Before they empty a file, netCDF opens it to read and HDF5 to update. Neither uses its content."""
+        if kind == Kind.READ or (kind == Kind.UPDATE and self._last != Kind.READ):
+            self._before_probe = self.kinds
+        elif kind == Kind.CREATE and self._last == Kind.UPDATE:
+            self.kinds = self._before_probe
+        self._last = kind
+        # To read what it has written itself is no dependency.
+        if kind not in (Kind.READ, Kind.UPDATE) or not self.has(Kind.CREATE, Kind.REPLACE):
+            self.kinds |= 1 << kind
 
     def has(self, *kinds: int) -> bool:
         return any(self.kinds >> kind & 1 for kind in kinds)
@@ -118,9 +129,7 @@ class Watch:
             touch.first = record  # NFS answers a look from memory, and an open from the server.
         if record.kind == Kind.REPLACE and record.number:
             self.moved_folders.add(path)
-        # To read what it has written itself is no dependency.
-        if record.kind not in (Kind.READ, Kind.UPDATE) or not touch.has(Kind.CREATE, Kind.REPLACE):
-            touch.kinds |= 1 << record.kind
+        touch.add(record.kind)
         touch.is_shared &= is_shared
 
 

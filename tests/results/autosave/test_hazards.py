@@ -1,6 +1,8 @@
 """Each way in which skipping a task could give a wrong result."""
 
+import contextlib
 import ctypes
+import multiprocessing
 import os
 import random
 import shutil
@@ -8,7 +10,7 @@ import socket
 import sqlite3
 import subprocess
 import tempfile
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import dask
@@ -25,7 +27,7 @@ from support.autosave import Killed, Night
 from dask_oarnight import checkpointed, never_saved
 from dask_oarnight.night import checkpoint
 from dask_oarnight.night.context import CurrentRun
-from dask_oarnight.saving.autosave.describing import content_digest
+from dask_oarnight.saving.dependencies import watching
 
 
 def compute(run, *collections, **options):
@@ -99,12 +101,10 @@ class LazyArray:
 
 def test_the_file_behind_a_lazy_array_counts(run):
     write("a.txt", "a")
-    scattered = content_digest(LazyArray("a.txt"))
     compute(run, da.from_array(LazyArray("a.txt"), name=False).sum())
     assert compute(run, da.from_array(LazyArray("a.txt"), name=False).sum()).ran.total() == 0
     write("a.txt", "b")
     assert compute(run, da.from_array(LazyArray("a.txt"), name=False).sum()).result == (ord("b"),)
-    assert content_digest(LazyArray("a.txt")) != scattered
 
 
 def write_all():
@@ -158,18 +158,19 @@ def test_an_appended_row_is_there_once_whether_or_not_the_script_empties_the_fil
     assert sorted(read("rows.csv").split()) == list("abc")
 
 
-def starts_a_process():
-    return subprocess.run(["true"]).returncode
+def starts_an_unseen_process():
+    return subprocess.run(["true"], env={}).returncode
+
+
+def leaves_a_process_running():
+    """It ends once the test has removed the file."""
+    child = subprocess.Popen(["sh", "-c", "echo; while [ -e input.txt ]; do :; done"], stdout=subprocess.PIPE)
+    return len(child.stdout.readline())
 
 
 def uses_the_network():
     with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
         return 1
-
-
-def uses_sqlite():
-    sqlite3.connect(":memory:").close()
-    return 1
 
 
 def leaves_a_temporary_folder():
@@ -180,34 +181,21 @@ def leaves_a_temporary_file():
     return Path(os.environ["SCRATCH"], "part").write_text("x")
 
 
-def writes_in_place():
-    with open("input.txt", "r+") as file:
-        return file.write("a")
+def leaves_a_file_open():
+    return os.open("rows.txt", os.O_WRONLY | os.O_CREAT)
+
+
+def sets_a_variable():
+    os.environ["SET_BY_A_TASK"] = os.urandom(4).hex()
+    return 1
+
+
+def walks_a_tree_in_c():
+    return ctypes.CDLL(None).ftw(b"absent", None, 1)
 
 
 def removes_a_file():
     os.remove("input.txt")
-    return 1
-
-
-def writes_from_c():
-    libc = ctypes.CDLL(None)
-    descriptor = libc.open("".join("unseen").encode(), os.O_WRONLY | os.O_CREAT, 0o600)
-    return libc.write(descriptor, b"x", 1) + libc.close(descriptor)
-
-
-def writes_from_c_in_a_thread():
-    thread = threading.Thread(target=writes_from_c)
-    thread.start()
-    thread.join()
-    return 1
-
-
-def writes_a_dataset():
-    table = pyarrow.table({"x": [1, 2]})
-    pyarrow.dataset.write_dataset(
-        table, "".join("set"), format="parquet", existing_data_behavior="delete_matching"
-    )
     return 1
 
 
@@ -226,36 +214,148 @@ def calls_what_is_never_saved():
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (starts_a_process, "it starts a process"),
-        (uses_the_network, "it uses the network"),
-        (uses_sqlite, "it uses SQLite"),
+        (starts_an_unseen_process, "it starts true, which is static, setuid, or has lost LD_PRELOAD"),
+        (leaves_a_process_running, "it leaves a process running"),
+        (uses_the_network, "it connects to something"),
         (leaves_a_temporary_folder, "it leaves a temporary folder"),
         (leaves_a_temporary_file, "it leaves a temporary file"),
-        (writes_in_place, "it changes or removes a file"),
-        (removes_a_file, "it changes or removes a file"),
-        (writes_from_c, "it writes to something that cannot be checked"),
-        (writes_from_c_in_a_thread, "it writes to something that cannot be checked"),
-        (writes_a_dataset, "it writes to something that cannot be checked"),
+        (leaves_a_file_open, "rows.txt stays open in its process"),
+        (sets_a_variable, "it sets an environment variable"),
+        (walks_a_tree_in_c, "it uses ftw, which cannot be followed"),
+        (removes_a_file, "it removes a file that was there"),
         (returns_nothing, "it returns None and writes no file"),
         (asks_the_attempt, "it uses current_run().attempt"),
         (calls_what_is_never_saved, "it is under never_saved"),
     ],
 )
-def test_an_effect_that_no_receipt_holds_runs_again_with_all_that_follows(run, monkeypatch, function, cause):
+def test_an_effect_that_cannot_be_checked_runs_again_with_all_that_follows(run, monkeypatch, function, cause):
     for _ in range(2):
         monkeypatch.setenv("SCRATCH", str(run.scratch))
         write("input.txt", "a")
         night = compute(run, delayed(both)(delayed(function)(), delayed(abs)(-1)))
+        Path("input.txt").unlink(missing_ok=True)
         assert f"Not saved: {function.__name__} (1): {cause}" in night.explanations
     assert (night.ran, night.loaded) == ({function.__name__: 1, "both": 1}, {"abs": 1})
 
 
-def test_checkpointed_vouches_for_a_task_that_starts_a_process(run, monkeypatch):
+def test_checkpointed_vouches_for_a_connection(run, monkeypatch):
     monkeypatch.setattr(checkpoint, "session", lambda: run)
     for _ in range(2):
         monkeypatch.setitem(checkpoint._savers, run, run.saver)
-        night = compute(run, delayed(both)(delayed(checkpointed(starts_a_process))()))
-    assert (night.result, night.ran.total()) == (([0],), 0)
+        night = compute(run, delayed(both)(delayed(checkpointed(uses_the_network))()))
+    assert (night.result, night.ran.total()) == (([1],), 0)
+
+
+def writes_from_c(name):
+    libc = ctypes.CDLL(None)
+    descriptor = libc.open(name.encode(), os.O_WRONLY | os.O_CREAT, 0o600)
+    return libc.write(descriptor, b"x", 1) + libc.close(descriptor)
+
+
+def writes_from_a_thread(name):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(writes_from_c, name).result()
+
+
+def writes_a_dataset(name):
+    pyarrow.dataset.write_dataset(
+        pyarrow.table({"x": [1]}),
+        ".",
+        basename_template=name + "{i}",
+        format="csv",
+        existing_data_behavior="overwrite_or_ignore",
+    )
+    os.rename(f"{name}0", name)
+
+
+def writes_from_a_shell(name):
+    return os.system(f"echo x | sort >{name}")
+
+
+def writes_from_a_fork(name):
+    child = multiprocessing.get_context("fork").Process(target=writes_from_c, args=(name,))
+    child.start()
+    child.join()
+
+
+def writes_to_sqlite(name):
+    with contextlib.closing(sqlite3.connect(name)) as database:
+        database.execute("create table rows (x)")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize(
+    "function",
+    [
+        writes_from_c,
+        writes_from_a_thread,
+        writes_a_dataset,
+        writes_from_a_shell,
+        writes_from_a_fork,
+        writes_to_sqlite,
+    ],
+)
+def test_what_is_written_below_python_is_kept_and_put_back(run, function):
+    compute(run, delayed(function)("output"))
+    content = Path("output").read_bytes()
+    os.remove("output")
+    night = compute(run, delayed(function)("output"))
+    assert (night.ran, Path("output").read_bytes()) == ({}, content), night.explanations
+
+
+def set_byte(position):
+    with open("shared", "r+") as file:
+        file.seek(position)
+        return file.write("1")
+
+
+def test_a_file_that_tasks_change_in_place_is_never_put_back(run):
+    for limit in (2, None):
+        write("shared", "0000")
+        compute(run, *map(delayed(set_byte), range(4)), limit=limit)
+    assert read("shared") == "1111"
+
+
+def read_through_link():
+    return read(os.path.join(os.path.realpath("latest"), "a.txt"))
+
+
+def test_a_link_that_is_pointed_elsewhere_counts(run):
+    for version in ("v1", "v2"):
+        write(f"{version}/a.txt", version)
+        Path("latest").unlink(missing_ok=True)
+        os.symlink(version, "latest")
+        assert compute(run, delayed(read_through_link)()).result == (version,)
+
+
+def first_byte(path):
+    with open(path, "rb") as file:
+        return file.read(1)
+
+
+def test_a_large_file_that_is_replaced_with_its_size_and_date_counts(run):
+    def put(start):
+        write("large", start)
+        os.truncate("large", 2**26)
+        os.utime("large", (1, 1))
+
+    put("a")
+    delayed(first_byte)("large").compute(scheduler=Night(run).get)
+    run.next(by_day=lambda: put("b"))
+    assert compute(run, delayed(first_byte)("large")).result == (b"b",)
+
+
+def flood():
+    libc, name = ctypes.PyDLL(None), b"x" * 200
+    # With the lock, nothing is taken from the ring meanwhile.
+    with watching.lock:
+        return sum(libc.access(name, 0) for _ in range(150_000))
+
+
+def test_a_lost_record_means_computing_again_and_the_next_task_is_seen(run):
+    night = compute(run, delayed(flood)())
+    assert "flood (1): it touches files faster, or more of them, than can be recorded" in night.explanations
+    assert compute(run, delayed(abs)(-1)).summary.saved == 1
 
 
 def test_a_task_that_the_clean_stop_touched_is_not_saved(run):

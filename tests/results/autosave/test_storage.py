@@ -1,16 +1,20 @@
 """What is stored, and for how long."""
 
+import errno
 import shutil
 from dataclasses import asdict
+from itertools import count
 
 import dask
 import numpy as np
 import pytest
 from dask import delayed
+from dask._task_spec import Task
 from support.autosave import Killed, Night
 from support.site import ROOT
 
 from dask_oarnight.runs import files, progress_check
+from dask_oarnight.saving.store.records import Journal
 
 MB = 10**6
 
@@ -126,3 +130,33 @@ def test_an_attempt_that_stores_nothing_new_has_stalled(run):
         stalled.append(progress_check.is_stalled(run.folder, run.number, [0, 0, 0]))
         run.next()
     assert stalled == [False, True, False]
+
+
+def test_a_journal_write_that_fails_loses_nothing(run, monkeypatch):
+    night, append, writes = Night(run, seconds=100, limit=20), Journal.append, count()
+
+    def append_but_once(journal, lines):
+        if next(writes) in (18, 19):
+            raise OSError(errno.EDQUOT, "Disk quota exceeded")
+        append(journal, lines)
+
+    monkeypatch.setattr(Journal, "append", append_but_once)
+    with pytest.raises(Killed):
+        steps(20).compute(scheduler=night.get)
+    assert next(writes) > 20
+    run.next()
+    night = Night(run)
+    steps(20).compute(scheduler=night.get)
+    assert night.ran.total() == 1
+
+
+def test_planning_changes_no_node_that_the_ledger_has(run):
+    night, graph = Night(run), {"a": Task("a", abs, -1)}
+    night.get(graph, "a")
+    run.next()
+    night = Night(run)
+    plan = night.planner.plan(graph, {"a"}, {})
+    (node,) = plan.nodes
+    assert (node.record, node.version, node.given, node.is_wanted) == (None, None, None, False)
+    night.ledger.settle(plan)
+    assert all((node.record, node.version, node.is_loaded, node.is_wanted))
