@@ -17,7 +17,7 @@ from dask_oarnight.runs.folder import RunFolder, own_runs
 from dask_oarnight.runs.history import History
 from dask_oarnight.runs.next_step import is_in_backlog
 from dask_oarnight.runs.states import LIVE, Status
-from dask_oarnight.tracking.observer import Observer, backend_of
+from dask_oarnight.tracking.onlooker import Onlooker, backend_of
 from dask_oarnight.tracking.refresh import refresh_status, refresh_statuses
 from dask_oarnight.tracking.state import RunState
 
@@ -97,12 +97,12 @@ def _noting_failure(state: RunState, problems: list[str]) -> Iterator[None]:
 
 
 def book_waiting(folder: RunFolder, by_own_job: bool = False) -> RunState:
-    observer, history = Observer(backend_of(folder)), folder.history()
-    if observer.is_foreign(history):
+    onlooker, history = Onlooker(backend_of(folder)), folder.history()
+    if onlooker.is_foreign(history):
         return RunState(folder, history, other_cluster=history.cluster)
-    in_doubt = history.cluster and not observer.is_own(history)
+    in_doubt = history.cluster and not onlooker.is_own(history)
     if in_doubt and not by_own_job and folder.record.frontend != socket.getfqdn():
-        raise BackendDown(f"{observer.backend.title} did not say whether this is {history.cluster}.")
+        raise BackendDown(f"{onlooker.backend.title} did not say whether this is {history.cluster}.")
     with folder.claim():
         # Another booker may have been first; and a job may exist that only the batch system knows of.
         problems: list[str] = []

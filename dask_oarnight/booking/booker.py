@@ -33,7 +33,7 @@ from dask_oarnight.runs.journal import Journal, set_room_aside
 from dask_oarnight.runs.next_step import next_try
 from dask_oarnight.runs.paths import RunPaths
 from dask_oarnight.runs.states import Status
-from dask_oarnight.tracking.observer import Observer
+from dask_oarnight.tracking.onlooker import Onlooker
 from dask_oarnight.tracking.refresh import adopt
 from dask_oarnight.tracking.state import RunState
 
@@ -82,7 +82,7 @@ class Booker:
     def book_now(self) -> None:
         """For a user who is there to read a refusal. The run belongs to this cluster from now on."""
         backend = self.finder.backend
-        identity = Observer(backend).identity or Observer(backend).identity
+        identity = Onlooker(backend).identity or Onlooker(backend).identity
         self._journal.record(ClusterChosen(attempt=self._folder.history().current.number, identity=identity))
         history = self._folder.history()
         when = self.asked(history)

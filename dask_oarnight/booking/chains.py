@@ -19,7 +19,7 @@ from dask_oarnight.runs.history import History
 from dask_oarnight.runs.paths import StatePaths
 from dask_oarnight.runs.predecessors import Predecessor, Stage
 from dask_oarnight.runs.states import LIVE, Status
-from dask_oarnight.tracking.observer import Observer, backend_of
+from dask_oarnight.tracking.onlooker import Onlooker, backend_of
 from dask_oarnight.tracking.refresh import refresh_status
 
 _LONGEST_WAIT_IN_JOB = 300
@@ -84,13 +84,13 @@ def noting_refusal(state_directory: Path, name: str, is_dry_run: bool) -> Iterat
         raise
 
 
-def check(runs: Sequence[RunFolder], observer: Observer, shares: bool) -> list[str]:
+def check(runs: Sequence[RunFolder], onlooker: Onlooker, shares: bool) -> list[str]:
     """Refuse predecessors that this run could never follow, and return what the user should know."""
     notes = []
     for run in runs:
         label = f"run {run.id} ({run.record.name})"
         history = run.history() if run.record.remote else refresh_status(run).history
-        is_here = run.record.backend == observer.backend.name and not observer.is_foreign(history)
+        is_here = run.record.backend == onlooker.backend.name and not onlooker.is_foreign(history)
         if run.record.remote or (history.status is not Status.COMPLETED and not is_here):
             raise Refused(
                 f"after: {label} is at {run.record.site} ({run.record.backend}), and its end could not start "
@@ -160,7 +160,7 @@ def review(folder: RunFolder) -> bool:
     with folder.claim():
         state, journal = refresh_status(folder), folder.journal("day")
         history, attempt = state.history, state.history.current
-        if history.status not in (Status.QUEUED, Status.BOOKED) or Observer(backend).is_foreign(history):
+        if history.status not in (Status.QUEUED, Status.BOOKED) or Onlooker(backend).is_foreign(history):
             return False
         ahead = predecessors.awaited(folder, history, time.time())
         if job := attempt.booked:

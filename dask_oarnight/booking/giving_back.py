@@ -13,7 +13,7 @@ from dask_oarnight.runs.events import Booked, Queued, Withdrawn
 from dask_oarnight.runs.folder import RunFolder, own_runs
 from dask_oarnight.runs.journal import Journal
 from dask_oarnight.runs.states import Status
-from dask_oarnight.tracking.observer import is_job_of
+from dask_oarnight.tracking.onlooker import is_job_of
 
 # Windows that begin closer together than this are equally near.
 _LEAST_LEAD = 600

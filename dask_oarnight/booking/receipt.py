@@ -19,7 +19,7 @@ from dask_oarnight.runs.journal import Journal
 from dask_oarnight.runs.paths import StatePaths
 from dask_oarnight.runs.states import Status
 from dask_oarnight.saving import need
-from dask_oarnight.tracking.observer import backend_of
+from dask_oarnight.tracking.onlooker import backend_of
 from dask_oarnight.tracking.refresh import refresh_statuses
 from dask_oarnight.tracking.state import RunState, command_for
 

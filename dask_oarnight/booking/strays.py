@@ -9,7 +9,7 @@ from dask_oarnight.runs.events import Withdrawn
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import History
 from dask_oarnight.runs.states import LIVE
-from dask_oarnight.tracking.observer import is_job_of
+from dask_oarnight.tracking.onlooker import is_job_of
 
 # OAR takes a few seconds to delete a job, and counts it until then.
 _DELETION_PAUSES = (0, 1, 1, 2, 2, 4, 5, 15, 30)

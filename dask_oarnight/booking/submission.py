@@ -34,7 +34,7 @@ from dask_oarnight.runs.events import Cancelled
 from dask_oarnight.runs.folder import RUN_VARIABLE, TRIAL_VARIABLE, RunFolder
 from dask_oarnight.runs.paths import StatePaths
 from dask_oarnight.runs.record import RunRecord
-from dask_oarnight.tracking.observer import Observer
+from dask_oarnight.tracking.onlooker import Onlooker
 from dask_oarnight.tracking.refresh import refresh_status
 from dask_oarnight.tracking.state import RunState
 
@@ -74,7 +74,7 @@ def open_finder(request: Request, required: bool) -> tuple[WindowFinder, list[st
         notes = notes + backend.check(settled)
     if request.after:
         runs = chains.named_runs(finder.state_directory, request.after)
-        notes += chains.check(runs, Observer(backend), settled.share_night)
+        notes += chains.check(runs, Onlooker(backend), settled.share_night)
         settled = replace(settled, after=tuple(run.id for run in runs))
     return finder if settled == request else WindowFinder(settled, name, backend), notes
 

@@ -19,7 +19,7 @@ from dask_oarnight.runs.attempt import Attempt
 from dask_oarnight.runs.events import Cancelled, Resumed, Vanished
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.states import LIVE, Status
-from dask_oarnight.tracking.observer import Observer, backend_of, is_job_of
+from dask_oarnight.tracking.onlooker import Onlooker, backend_of, is_job_of
 from dask_oarnight.tracking.refresh import refresh_status
 from dask_oarnight.tracking.state import RunState, command_for
 
@@ -71,12 +71,12 @@ def _eventually(condition: Callable[[], object], timeout: float) -> bool:
 
 def cancel(folder: RunFolder) -> bool:
     """Stop the run for good. Returns whether there was anything to stop."""
-    observer = Observer(backend_of(folder))
+    onlooker = Onlooker(backend_of(folder))
     with folder.claim():
         state = refresh_status(folder)
         attempt, was_live = state.history.current, state.status in LIVE
         if was_live and not state.job:
-            observer.refuse_foreign(folder, state.history)
+            onlooker.refuse_foreign(folder, state.history)
         if was_live:
             journal = folder.journal("day")
             journal.record(Cancelled(attempt=attempt.number))
@@ -87,7 +87,7 @@ def cancel(folder: RunFolder) -> bool:
         if attempt.is_borrowed:
             _leave_job(folder, attempt)
             return was_live
-        return _remove_jobs(folder, observer, state) or was_live
+        return _remove_jobs(folder, onlooker, state) or was_live
     finally:
         backlog.deploy_followers(folder)
 
@@ -105,26 +105,26 @@ def _leave_job(folder: RunFolder, attempt: Attempt) -> None:
         )
 
 
-def _remove_jobs(folder: RunFolder, observer: Observer, state: RunState) -> bool:
+def _remove_jobs(folder: RunFolder, onlooker: Onlooker, state: RunState) -> bool:
     """Returns whether there were any."""
     attempt = state.history.current
-    triggers.drop_hooks(observer.backend, state.history.attempts[-2:])
+    triggers.drop_hooks(onlooker.backend, state.history.attempts[-2:])
     job_ids = [attempt.job_id] if attempt.job_id and attempt.status in LIVE else []
     if attempt.submissions and not attempt.job_id:
-        job_ids = [job.id for job in observer.backend.own_jobs() if is_job_of(attempt, job)]
+        job_ids = [job.id for job in onlooker.backend.own_jobs() if is_job_of(attempt, job)]
     for job_id in job_ids:
-        _Removal(observer, attempt, job_id, observer.is_own(state.history)).carry_out()
+        _Removal(onlooker, attempt, job_id, onlooker.is_own(state.history)).carry_out()
     refresh_status(folder)
     with suppress(BackendDown), folder.claim():  # One that stays ends as soon as it starts.
-        strays.remove(folder, observer.backend)
+        strays.remove(folder, onlooker.backend)
     return bool(job_ids)
 
 
 class _Removal:
     """Ends one job, and never another that has its number."""
 
-    def __init__(self, observer: Observer, attempt: Attempt, job_id: str, is_own_cluster: bool) -> None:
-        self._backend, self._attempt, self._job_id = observer.backend, attempt, job_id
+    def __init__(self, onlooker: Onlooker, attempt: Attempt, job_id: str, is_own_cluster: bool) -> None:
+        self._backend, self._attempt, self._job_id = onlooker.backend, attempt, job_id
         self._is_own_cluster = self._may_signal = is_own_cluster
         self._doubt = ""
 
@@ -248,7 +248,7 @@ def _resized(folder: RunFolder, wish: Resumption) -> tuple[WindowFinder, list[st
 
 def _check_job(folder: RunFolder, job_id: str) -> None:
     backend = backend_of(folder)
-    Observer(backend).refuse_foreign(folder, folder.history())
+    Onlooker(backend).refuse_foreign(folder, folder.history())
     try:
         borrowing.usable_job(backend, job_id)
     except Refused:

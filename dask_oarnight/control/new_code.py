@@ -17,7 +17,7 @@ from dask_oarnight.runs.history import History
 from dask_oarnight.runs.paths import StatePaths
 from dask_oarnight.runs.states import LIVE, Status
 from dask_oarnight.runs.update_log import UpdateLog
-from dask_oarnight.tracking.observer import backend_of
+from dask_oarnight.tracking.onlooker import backend_of
 from dask_oarnight.tracking.refresh import refresh_status
 from dask_oarnight.tracking.state import RunState, command_for
 

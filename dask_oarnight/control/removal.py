@@ -13,7 +13,7 @@ from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.runs.folder import RunFolder, scan
 from dask_oarnight.runs.paths import StatePaths
 from dask_oarnight.runs.states import LIVE, Status
-from dask_oarnight.tracking.observer import backend_of
+from dask_oarnight.tracking.onlooker import backend_of
 from dask_oarnight.tracking.state import RunState
 
 

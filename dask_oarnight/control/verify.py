@@ -20,7 +20,7 @@ from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.paths import StatePaths
 from dask_oarnight.runs.states import LIVE, Status
 from dask_oarnight.runs.worker_names import node_of
-from dask_oarnight.tracking.observer import backend_of, is_job_of
+from dask_oarnight.tracking.onlooker import backend_of, is_job_of
 from dask_oarnight.tracking.refresh import refresh_statuses
 from dask_oarnight.tracking.state import RunState
 

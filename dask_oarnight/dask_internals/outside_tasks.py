@@ -5,6 +5,8 @@ Importing this module imports Dask.
 
 import inspect
 import pickle
+import socket
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -12,11 +14,11 @@ from functools import wraps
 from typing import Any
 
 from distributed import Client, Worker
-from tornado.iostream import IOStream
 
 from dask_oarnight.dask_internals import _check, _has
 
 Around = Callable[[Any, Sequence[Any], Mapping[str, Any]], AbstractAsyncContextManager[None]]
+_CONNECT_FOR_LOOPS = ("tornado.iostream", "asyncio.selector_events")
 _NOTHING_REUSED = "no task's saved result is reused"
 
 
@@ -66,17 +68,17 @@ def has_joined(worker: Worker) -> bool:
 
 
 def wrap_own_connections(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """Dask's event loops connect to their peers through this function."""
-    stock = IOStream.connect
+    """Dask's event loops connect to their peers, and it finds its address by a connection that sends nothing."""
+    stock = socket.socket.connect
     wrapped = wrap(stock)
 
-    @wraps(stock)
-    def connect(*args: Any, **kwargs: Any) -> Any:
-        thread = threading.current_thread()
-        is_dasks = thread is threading.main_thread() or thread.name == "IO loop"
-        return (wrapped if is_dasks else stock)(*args, **kwargs)
+    def connect(*args: Any) -> Any:
+        thread, caller = threading.current_thread(), sys._getframe(1).f_globals.get("__name__")
+        is_on_loop = thread is threading.main_thread() or thread.name == "IO loop"
+        is_dasks = caller == "distributed.utils" or (is_on_loop and caller in _CONNECT_FOR_LOOPS)
+        return (wrapped if is_dasks else stock)(*args)
 
-    IOStream.connect = connect  # type: ignore[method-assign]
+    socket.socket.connect = connect  # type: ignore[method-assign]
 
 
 def before_client_calls(name: str, callback: Callable[..., None], loss: str) -> bool:

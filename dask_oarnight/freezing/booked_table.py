@@ -14,7 +14,7 @@ from dask_oarnight.observer import records
 from dask_oarnight.runs import files
 
 _READS_COPY, _IS_PROMISED, _IS_ADDED, _IS_FOLDER = 1, 2, 4, 8
-_HEADER, _ENTRY = struct.Struct("=II"), struct.Struct("=IIIIqqq")
+_HEADER, _ENTRY = struct.Struct("=II"), struct.Struct("=IIIIIIqq")
 
 
 class _Entry(NamedTuple):
@@ -28,17 +28,23 @@ class _Entry(NamedTuple):
 def write(seen: View) -> Path | None:
     """None if compiled code has no use for one."""
     entries = list(_entries(seen))
-    if not any(entry.flags for entry in entries):
+    if not any(entry.flags & (_READS_COPY | _IS_PROMISED) for entry in entries):
         return None
     changed = [entry for entry in entries if entry.flags & _READS_COPY]
     rows = [*changed, *sorted(entries, key=lambda entry: os.fsencode(os.path.basename(entry.path)))]
-    table, texts = bytearray(_HEADER.pack(len(changed), len(rows))), bytearray()
+    texts = bytearray()
+    # Position 0 stands for none.
+    rows.insert(len(changed), _Entry("", "", 0))
+    table = bytearray(_HEADER.pack(len(changed), len(rows)))
+    positions = {entry.path: position for position, entry in enumerate(rows)}
     for path, instead, flags in rows:
         offsets = []
         for text in (*os.path.split(path), instead, mark_path(seen.log.directory, path)):
             offsets.append(_HEADER.size + _ENTRY.size * len(rows) + len(texts))
             texts += os.fsencode(text) + b"\0"
-        table += _ENTRY.pack(*offsets, flags, *_state(path))
+        table += _ENTRY.pack(
+            *offsets, positions.get(os.path.dirname(path), 0) if path else 0, flags, *_state(path)
+        )
     # A new name each time, since processes keep it mapped.
     target = seen.log.directory / f"table-{os.urandom(4).hex()}"
     with open(target, "wb", opener=files.private_opener) as file:
@@ -54,8 +60,9 @@ def _entries(seen: View) -> Iterator[_Entry]:
             flags = _READS_COPY * seen.is_changed_by_a_person(name) | _IS_PROMISED * bool(is_promised)
             yield _Entry(name, seen.tree + name, flags)
     for folder in filter(seen.in_freeze, list(seen.folders)):
-        if seen.is_changed_by_a_person(folder):
-            yield _Entry(folder, seen.tree + folder, _READS_COPY | _IS_FOLDER)
+        yield _Entry(
+            folder, seen.tree + folder, _READS_COPY * seen.is_changed_by_a_person(folder) | _IS_FOLDER
+        )
         for added in seen.corrections(folder)[0]:
             yield _Entry(f"{folder}/{added}", f"{seen.tree}{folder}/{added}", _READS_COPY | _IS_ADDED)
     for path, name in seen.other_names():

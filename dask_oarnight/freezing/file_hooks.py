@@ -57,12 +57,15 @@ class Wrapper:
         # A thread of asyncio's or of zarr's is handed the context of the task that it works for.
         tag = observer.context_tag.get()
         before = tag and observer.set_tag(tag)
+        # The view knows more than the observer's table, and has had its say.
+        observer.hush(observer.AS_GIVEN)
         try:
             return call(*args, **kwargs)
         except OSError as error:
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             raise
         finally:
+            observer.hush(-observer.AS_GIVEN)
             if tag:
                 observer.set_tag(before)
 

@@ -30,6 +30,8 @@ def _find() -> Any:
 library = _find()
 # With 1, what this thread does is neither reported nor redirected, until the matching -1.
 hush: Callable[[int], object] = library.observer_quiet if library else abs
+# For ``hush``: it is still reported, but not redirected.
+AS_GIVEN = 1 << 16
 # Marks this thread's records, and returns the former mark.
 set_tag: Callable[[int], int] = library.observer_tag if library else abs
 context_tag = ContextVar("oarnight_tag", default=0)

@@ -5,6 +5,7 @@
 #include <time.h>
 
 #define TABLE_VARIABLE "OARNIGHT_BOOKED"
+#define FOLDER_MARK "folder"
 enum { MOST_LISTINGS = 64 };
 // READS_COPY: while it is as it was then. IS_PROMISED: also after a later change that the run did not make.
 enum { READS_COPY = 1, IS_PROMISED = 2, IS_ADDED = 4, IS_FOLDER = 8 };
@@ -12,7 +13,9 @@ enum { READS_COPY = 1, IS_PROMISED = 2, IS_ADDED = 4, IS_FOLDER = 8 };
 // Texts are offsets into the table. Entries are in the order of their last parts.
 struct entry {
     uint32_t folder, last, copy, mark;
-    int64_t flags, size, changed;
+    // The position of its folder's entry, or 0.
+    uint32_t parent, flags;
+    int64_t size, changed;
 };
 
 struct table {
@@ -102,7 +105,14 @@ static void write_number(int64_t number, char *buffer) {
 static bool was_changed_by_the_run(const struct entry *entry, struct state now) {
     char mark[32] = "", date[32];
     write_number(now.changed, date);
-    return RAW(SYS_readlinkat, AT_FDCWD, text(entry->mark), mark, sizeof mark - 1) > 0 && strcmp(mark, date);
+    if (RAW(SYS_readlinkat, AT_FDCWD, text(entry->mark), mark, sizeof mark - 1) > 0 && strcmp(mark, date)) return true;
+    while (entry->parent) {
+        entry = table->entries + entry->parent;
+        memset(mark, 0, sizeof mark);
+        RAW(SYS_readlinkat, AT_FDCWD, text(entry->mark), mark, sizeof mark - 1);
+        if (!strcmp(mark, FOLDER_MARK)) return true;
+    }
+    return false;
 }
 
 static bool reads_copy(const struct entry *entry, struct state now) {
@@ -137,12 +147,19 @@ const char *to_read(int directory, const char *path) {
 void mark_change(int directory, const char *path) {
     int saved = errno;
     const struct entry *entry = find(directory, path);
-    if (entry) {
+    if (entry && !(entry->flags & IS_FOLDER)) {
         struct state now = state_of(directory, path);
         char content[32] = "young";
         if (now.size >= 0 && now.changed / 1000000000 < time(NULL) - 2) write_number(now.changed, content);
         RAW(SYS_symlinkat, content, AT_FDCWD, text(entry->mark));
     }
+    errno = saved;
+}
+
+void mark_moved_folder(int directory, const char *path) {
+    int saved = errno;
+    const struct entry *entry = find(directory, path);
+    if (entry && entry->flags & IS_FOLDER) RAW(SYS_symlinkat, FOLDER_MARK, AT_FDCWD, text(entry->mark));
     errno = saved;
 }
 

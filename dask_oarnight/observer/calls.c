@@ -117,9 +117,13 @@ WRAP(int, chdir, path_t path) {
     return REAL(chdir)(path);
 }
 
+static struct state state_for_report(int directory, path_t path) {
+    return is_reporting() && path ? state_of(directory, path) : NOTHING;
+}
+
 static struct state before_change(int directory, path_t path) {
     mark_change(directory, path);
-    return is_reporting() && path ? state_of(directory, path) : NOTHING;
+    return state_for_report(directory, path);
 }
 
 // A change that fails has still looked.
@@ -127,22 +131,27 @@ static void changed(enum kind kind, int directory, path_t path, struct state bef
     if (result >= 0 || errno != EFAULT) report(result < 0 ? LOOK : kind, directory, path, before, number);
 }
 
-#define CHANGES(name, kind, directory, parameters, arguments) \
+#define CHANGES(name, kind, directory, parameters, arguments) AFFECTS(name, kind, true, directory, parameters, arguments)
+#define TOUCHES(name, directory, parameters, arguments) AFFECTS(name, UPDATE, false, directory, parameters, arguments)
+#define AFFECTS(name, kind, changes_content, directory, parameters, arguments) \
     WRAP(int, name, UNPACK parameters) {                      \
-        struct state before = before_change(directory, path); \
+        struct state before = changes_content ? before_change(directory, path) : state_for_report(directory, path); \
         int result = REAL(name) arguments;                    \
         changed(kind, directory, path, before, result, 0);    \
         return result;                                        \
     }
-#define UPDATES(name, type) CHANGES(name, UPDATE, AT_FDCWD, (path_t path, type detail), (path, detail))
+#define TRUNCATES(name) CHANGES(name, UPDATE, AT_FDCWD, (path_t path, off_t size), (path, size))
 #define REMOVES(name) CHANGES(name, REMOVE, AT_FDCWD, (path_t path), (path))
 
 REMOVES(unlink) REMOVES(rmdir) REMOVES(remove)
 CHANGES(unlinkat, REMOVE, at, (int at, path_t path, int flags), (at, path, flags))
-UPDATES(truncate, off_t) UPDATES(truncate64, off_t) UPDATES(chmod, mode_t) UPDATES(utime, void *) UPDATES(utimes, void *)
-CHANGES(fchmodat, UPDATE, at, (int at, path_t path, mode_t mode, int flags), (at, path, mode, flags))
-CHANGES(utimensat, UPDATE, at, (int at, path_t path, void *times, int flags), (at, path, times, flags))
-CHANGES(chown, UPDATE, AT_FDCWD, (path_t path, uid_t user, gid_t group), (path, user, group))
+TRUNCATES(truncate) TRUNCATES(truncate64)
+TOUCHES(chmod, AT_FDCWD, (path_t path, mode_t mode), (path, mode))
+TOUCHES(utime, AT_FDCWD, (path_t path, void *times), (path, times))
+TOUCHES(utimes, AT_FDCWD, (path_t path, void *times), (path, times))
+TOUCHES(fchmodat, at, (int at, path_t path, mode_t mode, int flags), (at, path, mode, flags))
+TOUCHES(utimensat, at, (int at, path_t path, void *times, int flags), (at, path, times, flags))
+TOUCHES(chown, AT_FDCWD, (path_t path, uid_t user, gid_t group), (path, user, group))
 CHANGES(mkfifo, REPLACE, AT_FDCWD, (path_t path, mode_t mode), (path, mode))
 CHANGES(symlink, REPLACE, AT_FDCWD, (path_t target, path_t path), (target, path))
 CHANGES(symlinkat, REPLACE, at, (path_t target, int at, path_t path), (target, at, path))
@@ -151,9 +160,11 @@ CHANGES(symlinkat, REPLACE, at, (path_t target, int at, path_t path), (target, a
 #define PUTS(name, source_kind, from, to, parameters, arguments)                              \
     WRAP(int, name, UNPACK parameters) {                                                      \
         if (source_kind == MOVE) mark_change(from, source);                                   \
-        struct state moved = is_reporting() && source ? state_of(from, source) : NOTHING;     \
+        struct state moved = state_for_report(from, source);                                  \
         struct state before = before_change(to, path);                                        \
         int result = REAL(name) arguments;                                                    \
+        if (source_kind == MOVE && !result) mark_moved_folder(from, source);                  \
+        if (source_kind == MOVE && !result) mark_moved_folder(to, path);                      \
         changed(source_kind, from, source, moved, result, 0);                                 \
         changed(REPLACE, to, path, before, result, moved.size == FOLDER);                     \
         return result;                                                                        \

@@ -40,8 +40,9 @@ struct state {
     int64_t modified, changed;
 };
 
-// While it is set, what this thread does is our own doing: it is neither reported nor redirected.
+// While it is set, nothing that this thread does is redirected. Unless it is a multiple of AS_GIVEN, nor is it reported.
 extern PER_THREAD int is_quiet;
+enum { AS_GIVEN = 1 << 16 };
 
 // The C library's own syscall.
 long raw(long number, long a, long b, long c, long d, long e, long f);
@@ -65,6 +66,7 @@ void observer_open_booked_table(void);
 const char *to_read(int directory, const char *path);
 // Tells the run's other processes that the run itself changes this file, if it is a frozen one.
 void mark_change(int directory, const char *path);
+void mark_moved_folder(int directory, const char *path);
 void begin_listing(DIR *folder, const char *path);
 void end_listing(DIR *folder);
 // Skips what a person has added to a frozen folder, and ends with what they removed.

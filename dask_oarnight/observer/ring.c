@@ -30,7 +30,7 @@ static PER_THREAD uint64_t tag;
 static struct ring *_Atomic rings[MOST_RINGS];
 static _Atomic int ring_count;
 
-bool is_reporting(void) { return ring_count && !is_quiet; }
+bool is_reporting(void) { return ring_count && is_quiet % AS_GIVEN == 0; }
 
 static int64_t nanoseconds(struct timespec time) { return time.tv_sec * 1000000000LL + time.tv_nsec; }
 

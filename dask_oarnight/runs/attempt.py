@@ -68,7 +68,7 @@ class Attempt:
     overruled: Overruled | None = None
     cancelled: Cancelled | None = None
     resumed: Resumed | None = None
-    # What observers concluded, and the supervisor has not overruled.
+    # What onlookers concluded, and the supervisor has not overruled.
     conclusions: list[Vanished] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     node_troubles: list[NodeFailed] = field(default_factory=list)

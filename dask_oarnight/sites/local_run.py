@@ -12,7 +12,7 @@ from dask_oarnight.runs.events import Started
 from dask_oarnight.runs.history import History
 from dask_oarnight.runs.states import Status
 from dask_oarnight.sites.interface import RunControl
-from dask_oarnight.tracking.observer import Observer, backend_of
+from dask_oarnight.tracking.onlooker import Onlooker, backend_of
 from dask_oarnight.tracking.refresh import read_status, refresh_status
 from dask_oarnight.tracking.state import RunState
 
@@ -41,7 +41,7 @@ class LocalRun(RunControl):
         """The nodes write them in the folder itself."""
 
     def is_within_reach(self) -> bool:
-        return not Observer(backend_of(self.folder)).is_foreign(self.folder.history())
+        return not Onlooker(backend_of(self.folder)).is_foreign(self.folder.history())
 
     def cancel(self) -> bool:
         return actions.cancel(self.folder)

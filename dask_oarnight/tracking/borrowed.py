@@ -6,15 +6,15 @@ from dask_oarnight.backends.base import Job, logger
 from dask_oarnight.errors import BackendDown
 from dask_oarnight.runs import claims, files
 from dask_oarnight.runs.states import Status
-from dask_oarnight.tracking.observer import Observer
+from dask_oarnight.tracking.onlooker import Onlooker
 from dask_oarnight.tracking.state import RunState
 
 
-def as_a_job(observer: Observer, state: RunState) -> Job:
+def as_a_job(onlooker: Onlooker, state: RunState) -> Job:
     """The attempt, as if it were a job of its own."""
     folder, attempt = state.folder, state.history.current
     job_id = str(attempt.job_id)
-    if ended := _end_of_job(observer, state):
+    if ended := _end_of_job(onlooker, state):
         if ended.status is Status.FAILED:
             # The status is that of the user's own command.
             return replace(
@@ -29,10 +29,10 @@ def as_a_job(observer: Observer, state: RunState) -> Job:
     return Job(job_id, None, "running")
 
 
-def _end_of_job(observer: Observer, state: RunState) -> Job | None:
+def _end_of_job(onlooker: Onlooker, state: RunState) -> Job | None:
     attempt = state.history.current
     try:
-        answer = observer.backend.query([str(attempt.job_id)])[str(attempt.job_id)]
+        answer = onlooker.backend.query([str(attempt.job_id)])[str(attempt.job_id)]
     except BackendDown as error:
         logger.debug("%s", error)  # OAR's nodes cannot ask.
         return None
@@ -40,4 +40,4 @@ def _end_of_job(observer: Observer, state: RunState) -> Job | None:
         return None
     # A run that was started on such a node knows no cluster.
     is_timely = not state.history.cluster and (answer.end or 0) >= (attempt.start or 0)
-    return answer if is_timely or observer.is_own(state.history) else None
+    return answer if is_timely or onlooker.is_own(state.history) else None

@@ -18,7 +18,7 @@ from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.next_step import Step, next_step
 from dask_oarnight.runs.states import LIVE, Status
 from dask_oarnight.tracking import borrowed
-from dask_oarnight.tracking.observer import Observer, backend_of, is_job_of
+from dask_oarnight.tracking.onlooker import Onlooker, backend_of, is_job_of
 from dask_oarnight.tracking.state import RunState
 
 
@@ -56,7 +56,7 @@ def reconcile(states: Iterable[RunState], problems: list[str]) -> None:
             by_site[record.site, record.backend].append(state)
     for live in by_site.values():
         with noting_failure(problems):
-            _reconcile(Observer(backend_of(live[0].folder)), live, problems)
+            _reconcile(Onlooker(backend_of(live[0].folder)), live, problems)
 
 
 @contextmanager
@@ -69,34 +69,34 @@ def noting_failure(problems: list[str]) -> Iterator[None]:
         problems.append(f"A run's folder could not be brought up to date: {error}")
 
 
-def _reconcile(observer: Observer, states: list[RunState], problems: list[str]) -> None:
+def _reconcile(onlooker: Onlooker, states: list[RunState], problems: list[str]) -> None:
     if unanswered := [state for state in states if state.history.current.unanswered]:
-        own_jobs = observer.backend.own_jobs()
+        own_jobs = onlooker.backend.own_jobs()
         for state in unanswered:
             adopt(state, own_jobs)
-    for state, job in _jobs(observer, states):
+    for state, job in _jobs(onlooker, states):
         if job.phase == "ended":
             _close(state, job)
         elif job.phase != "unknown":
             state.job = job
-        elif observer.is_foreign(state.history):
+        elif onlooker.is_foreign(state.history):
             state.other_cluster = state.history.cluster
         else:
-            words = f"{observer.backend.title} did not answer about job {job.id}, so this is what its folder knows."
+            words = f"{onlooker.backend.title} did not answer about job {job.id}, so this is what its folder knows."
             problems.append(f"{words} {job.reason}".strip())
     for state in states:
-        if next_step(state.history, time.time()) is Step.GIVE_UP and not observer.is_foreign(state.history):
+        if next_step(state.history, time.time()) is Step.GIVE_UP and not onlooker.is_foreign(state.history):
             _give_up(state)
 
 
-def _jobs(observer: Observer, states: list[RunState]) -> Iterator[tuple[RunState, Job]]:
+def _jobs(onlooker: Onlooker, states: list[RunState]) -> Iterator[tuple[RunState, Job]]:
     booked = []
     for state in states:
         if state.history.current.is_borrowed:
-            yield state, borrowed.as_a_job(observer, state)
+            yield state, borrowed.as_a_job(onlooker, state)
         elif state.history.current.job_id:
             booked.append(state)
-    yield from zip(booked, observer.jobs([state.history for state in booked]), strict=True)
+    yield from zip(booked, onlooker.jobs([state.history for state in booked]), strict=True)
 
 
 def adopt(state: RunState, own_jobs: Iterable[Job]) -> None:

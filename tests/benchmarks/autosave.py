@@ -1,6 +1,6 @@
 """What ``autosave`` costs beside plain Dask, and how much work a SIGKILL makes it repeat.
 
-Name the parts to run, or none for all: redo, overhead, scale.
+Name the parts to run, or none for all: redo, overhead, scale, files.
 """
 
 import json
@@ -44,9 +44,18 @@ TIMED = """
     from distributed import Client
     from dask_oarnight import current_run
 
-    def increment(number, pause=0):
-        pause and time.sleep(pause)
+    def increment(number):
         return number + 1
+
+    def slow(number):
+        time.sleep(0.1)
+        return sum(len(open(f"inputs/{number * 10 + n}").read()) for n in range(10))
+
+    def open_many(files):
+        return sum(len(open(f"inputs/{n}").read()) for n in range(files))
+
+    def on_workers(name):
+        return sum(client.run(lambda: int(open("/proc/self/status").read().split(name)[1].split()[0]) * 1024).values())
 
     def memory():
         return client.run_on_scheduler(lambda: psutil.Process().memory_info().rss)
@@ -67,8 +76,12 @@ TIMED = """
     for name in sys.argv[1:]:
         graph = reduction(int(name) * 9 // 10) if name.isdigit() else None
         began = time.perf_counter()
-        if graph is None:
-            client.gather(client.map(increment, range(200), pause=0.1))
+        if name.startswith("files"):
+            at_rest = on_workers("VmRSS:")
+            client.submit(open_many, int(name[5:])).result()
+            figures["worker"] = on_workers("VmHWM:") - at_rest
+        elif graph is None:
+            client.gather(client.map(slow, range(200)))
         else:
             graph.compute()
         figures[name] = time.perf_counter() - began
@@ -99,6 +112,7 @@ def redone(workload):
     with new_site() as site:
         site.write("pace.py", PACE)
         site.write("workloads.py", (ROOT / "tests/support/workloads.py").read_text())
+        site.run("gfortran", ROOT / "tests/support/simulator.f90", "-o", "simulator")
         run = site.submit(KILLED, "--autosave", "--max-attempts", 2, args=[workload])
         folder = site.folder(run)
         until(lambda: len(site.lines("done")) >= SIZE * KILLED_AT)
@@ -122,6 +136,8 @@ def redone(workload):
 def redo():
     shuffling = ("groupby", "shuffle")
     for workload in (
+        "simulator",
+        "to_netcdf",
         "to_zarr",
         "groupby_without_shuffle",
         "to_parquet",
@@ -141,6 +157,9 @@ def redo():
 def timed(*names, autosave, attempts=1):
     """The figures of each attempt."""
     with new_site() as site:
+        (site.directory / "inputs").mkdir()
+        for number in range(max([2000, *(int(name[5:]) for name in names if name.startswith("files"))])):
+            (site.directory / f"inputs/{number}").write_text(f"{number:1000}")
         flags = ["--walltime", "1h", "--max-attempts", attempts, *(["--autosave"] if autosave else [])]
         run = site.submit(TIMED, *flags, args=names)
         site.finish(run, "INTERRUPTED" if attempts == 1 else "COMPLETED", timeout=3000)
@@ -160,7 +179,13 @@ def overhead(rounds=3):
     def median(figures, name):
         return statistics.median(own[name] for own in figures)
 
-    show("Tasks of 100 ms", median(first, "slow"), "plain Dask", median(plain, "slow"), "1.05 at most")
+    show(
+        "Tasks of 100 ms that read ten files",
+        median(first, "slow"),
+        "plain Dask",
+        median(plain, "slow"),
+        "1.05 at most",
+    )
     show("10,000 empty tasks", median(first, "10000"), "plain Dask", median(plain, "10000"), "1.25 at most")
     show("The same, resumed", median(second, "10000"), "plain Dask", median(plain, "10000"), "0.3 at most")
 
@@ -173,6 +198,13 @@ def scale():
     )
 
 
+def many_files():
+    (small,), (large,) = timed("files10000", autosave=True), timed("files100000", autosave=True)
+    show("A task that opens 100,000 files", large["files100000"], "10,000", small["files10000"], "12 at most")
+    print(f"Growth of its worker's memory: ratio {large['worker'] / small['worker']:.1f} (target 12 at most)")
+
+
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("redo", "overhead", "scale"):
-        {"redo": redo, "overhead": overhead, "scale": scale}[part]()
+    parts = {"redo": redo, "overhead": overhead, "scale": scale, "files": many_files}
+    for part in sys.argv[1:] or parts:
+        parts[part]()

@@ -114,6 +114,7 @@ print(json.dumps([booked, listings, live, os.path.exists("conf/added.txt")]))
         ("echo -n conf conf/*; cat conf/deep/*", "conf conf/a.txt conf/deep1"),
         ("sed -i s/1/7/ conf/a.txt; cat conf/a.txt", "7"),
         ("cp data/live.csv conf/; rm conf/a.txt; cat conf/live.csv; test ! -e conf/a.txt", "2"),
+        ("mkdir new; printf 5 >new/a.txt; mv conf old; mv new conf; cat conf/a.txt", "5"),
         ("ln -s conf/a.txt other; cat other", "1"),
         ("printf %s conf/out.txt 'see conf/a.txt'", "conf/out.txtsee conf/a.txt"),
     ],

@@ -8,7 +8,7 @@ import pytest
 from support.site import BIN, ROOT
 
 SCRIPT = """
-import json, os, socket
+import json, os, socket, time
 from distributed import Client
 from dask_oarnight import checkpointed, current_run
 
@@ -17,9 +17,21 @@ def square(number):
     (current_run().checkpoint_directory / f"ran-{number}-{os.urandom(4).hex()}").touch()
     return number * number
 
+@checkpointed
+def read_rate():
+    with open("rate.txt") as file:
+        return file.read()
+
 run = current_run()
 with Client() as client:
     client.wait_for_workers(2)
+    # The other node's memory of the file's size and dates is stale each time.
+    other = "node-2-0" if socket.gethostname() == "node-1" else "node-1-0"
+    for rate in ("0.1", "0.2", "0.3", "0.45") if run.attempt == 1 else ():
+        with open("rate.txt", "w") as file:
+            file.write(rate)
+        time.sleep(2.1)  # So that its dates count as settled.
+        assert client.submit(read_rate, workers=[other], pure=False).result() == rate
     # In the second attempt, each result is asked of the node that did not save it.
     nodes = [f"node-{1 + (number + run.attempt) % 2}-0" for number in range(10 * run.attempt)]
     squares = client.gather([client.submit(square, n, workers=[node]) for n, node in enumerate(nodes)])
@@ -67,6 +79,6 @@ def test_two_attempts_reuse_each_others_results_and_readers_miss_nothing(tmp_pat
     count, (status,), *printed, executions, jobs = map(json.loads, filter(None, result.stdout.splitlines()))
     assert count == {"n": 60}
     assert [attempt["status"] for attempt in status["attempts"]] == ["INTERRUPTED", "COMPLETED"]
-    assert [attempt["tasks"]["done"] for attempt in status["attempts"]] == [10, 20]
+    assert [attempt["tasks"]["done"] for attempt in status["attempts"]] == [14, 20]
     assert printed == [{"head": "node-1", "total": 285}, {"head": "node-2", "total": 2470}]
     assert (status["warnings"], executions, jobs) == ([], 20, 2)

@@ -85,7 +85,7 @@ def test_code_is_frozen_and_data_is_not(local):
         "first": True,
     }
     assert status["attempts"][-1]["nodes"] == ["local-1"]
-    assert status["warnings"][0].startswith("Changed since the booking: scripts/settings.yaml. Python reads")
+    assert status["warnings"] == []
     assert local.run("git", "rev-parse", "HEAD").stdout.strip() in local.folder(run).report.read_text()
 
     local.oarnight("clean", "--yes", run)

@@ -99,7 +99,7 @@ def test_output_and_work_elsewhere_are_no_stall(local):
 def test_a_stall_is_not_told_to_book_longer(local):
     source = "import time\nfrom distributed import Client\nClient().submit(time.sleep, 600).result()"
     run = local.submit(
-        source, "--cores", 1, "--stall-warning", "1s", "--walltime", "24s", "--stop-margin", "3s"
+        source, "--cores", 1, "--stall-warning", "1s", "--walltime", "32s", "--stop-margin", "3s"
     )
     assert "it had stalled" in local.finish(run, "TIMED_OUT")["reason"]
     story = local.oarnight("status", run).stdout

@@ -190,10 +190,10 @@ def test_new_code_or_new_inputs_void_the_results_unless_the_user_vouches(local):
     run = local.submit(BUGGY.format("assert number < 2"), *ONE, "--inputs", "input.txt")
 
     def ran_after(*flags):
-        (local.directory / "ran").unlink()
+        before = len(local.lines("ran"))
         local.oarnight("resume", *flags, run)
         local.finish(run, "FAILED")
-        return "".join(local.lines("ran"))
+        return "".join(local.lines("ran")[before:])
 
     local.finish(run, "FAILED")
     local.write("script.py", BUGGY.format("pass"))

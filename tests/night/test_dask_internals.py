@@ -4,7 +4,6 @@ import asyncio
 import operator
 import subprocess
 import sys
-import threading
 import warnings
 from contextlib import asynccontextmanager
 from functools import partial
@@ -21,6 +20,7 @@ from distributed.core import Status, rpc
 from tornado.httpclient import AsyncHTTPClient
 
 from dask_oarnight import OARNightCluster, dask_internals
+from dask_oarnight.dask_internals import outside_tasks
 from dask_oarnight.night.common.messages import Roster
 from dask_oarnight.night.scheduler import dashboard
 from dask_oarnight.night.scheduler.main import workers_of_node
@@ -130,13 +130,12 @@ def test_settings_reach_a_new_process(monkeypatch):
 async def test_a_worker_shows_its_tasks_takes_our_ops_and_closes_its_pages():
     def look_around():
         is_task = dask_internals.is_whole_task(sys._getframe(1))
-        is_dasks = dask_internals.is_dask_thread(threading.current_thread())
-        return is_task, is_dasks, dask_internals.running_tasks(get_worker())
+        return is_task, dask_internals.running_tasks(get_worker())
 
     async with small_cluster() as (scheduler, worker, client):
         dask_internals.check_calls_can_be_traced(worker)
-        assert await client.submit(look_around, key="task") == (True, True, {"task"})
-        assert await client.submit(lambda: look_around(), key="inner") == (False, True, {"inner"})
+        assert await client.submit(look_around, key="task") == (True, {"task"})
+        assert await client.submit(lambda: look_around(), key="inner") == (False, {"inner"})
         dask_internals.add_handlers(worker, {"ours": lambda: 5})
         assert await scheduler.broadcast(msg={"op": "ours"}) == {worker.address: 5}
         assert (await fetch(worker.http_server.port, "/health")).code == 200
@@ -151,7 +150,7 @@ async def test_a_worker_shows_its_tasks_takes_our_ops_and_closes_its_pages():
         (dask_internals.stop_http, "web pages"),
         (dask_internals.running_tasks, "outlive its task"),
         (partial(dask_internals.add_handlers, handlers={}), "clean stop"),
-        (dask_internals.check_calls_can_be_traced, "Dask's own files"),
+        (partial(outside_tasks.follow, around=None), "no task's saved result is reused"),
         (dask_internals.stay_open, "idle-timeout"),
         (dask_internals.stay_open, "shutdown"),
         (partial(dask_internals.add_plots, prefix="/"), "no plots"),

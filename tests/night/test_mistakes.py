@@ -104,7 +104,7 @@ def test_holds_follow_each_other_until_the_code_is_right_and_freeze_outlasts_edi
     assert in_script == in_task == [[1, 2], "1 2", "1 2", ["conf/a.txt"], "first", {"input.txt": "first"}]
     changed = [words for words in local.status(run)["warnings"] if "Changed" in words]
     assert changed == [
-        "Changed since the booking: conf/a.txt, run.yaml. Python reads the booked version. "
+        "Changed since the booking: run.yaml. Python reads the booked version. "
         "Compiled code and other programs may have read the new one."
     ]
 

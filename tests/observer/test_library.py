@@ -72,8 +72,6 @@ SCRIPT = """
 
 def test_with_no_compiler_the_day_says_so_and_the_night_computes_again(local):
     local.leave_out_dask()
-    for build in (local.state / "observer").iterdir():
-        build.unlink()
     for name in ("cc", "gcc", "clang"):
         local.stand_in(name, "echo 'error: no licence' >&2; exit 1")
     words = "the C compiler failed: error: no licence"

@@ -37,6 +37,6 @@ def start_again_with_observer(config):
 
 def lend_build(state_directory):
     """Spares a new user's first run its second of compiling."""
-    if BUILDS.exists():
+    if BUILDS.exists() and not state_directory.exists():
         state_directory.mkdir(mode=0o700, parents=True)
         shutil.copytree(BUILDS, state_directory / "observer")

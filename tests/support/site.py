@@ -65,7 +65,7 @@ class Site:
     def __init__(self, directory, inside=None, prefix=(), environment=None, flags=(), forks_commands=False):
         self.directory, self.inside = directory, inside or directory
         self.prefix, self.flags = list(prefix), list(flags)
-        self.forks_commands = forks_commands
+        self.forks_commands, self.borrows_observer = forks_commands, False
         self.state = directory.with_name(directory.name + "-state") / "oarnight"
         self.environment = {
             "PATH": f"{BIN}:/usr/local/bin:/usr/bin:/bin",
@@ -156,6 +156,8 @@ class Site:
     def submit(self, source, *flags, name="script.py", args=(), **options):
         """Book a script, with the site's usual flags, and return the run's id."""
         self.write(name, source)
+        if self.borrows_observer and re.search("checkpointed|--autosave|--freeze", f"{source} {flags}"):
+            preloading.lend_build(self.state)
         return self.json("submit", *self.flags, *flags, name, *args, **options)["id"]
 
     def status(self, run):
@@ -217,5 +219,5 @@ def local_site(tmp_path):
     site = Site(
         tmp_path / "project", prefix=["env", "-i"], environment=environment, flags=flags, forks_commands=True
     )
-    preloading.lend_build(site.state)
+    site.borrows_observer = True
     return site

@@ -3,6 +3,7 @@
 Each has ``size`` pieces of work, which call ``pace(workload, number)`` from a module that the test provides.
 """
 
+import subprocess
 from pathlib import Path
 
 import dask
@@ -40,6 +41,32 @@ def to_zarr(size):
     warmed = heat.copy(data=heat.data.map_blocks(warm, meta=heat.data._meta))
     warmed.to_dataset().to_zarr("output.zarr", mode="w", consolidated=False)
     return float(xr.open_zarr("output.zarr", chunks=None, consolidated=False).heat.values.sum())
+
+
+def warm_for_netcdf(block):
+    pace("to_netcdf", int(block[0, 0]))
+    return block + 1
+
+
+def to_netcdf(size):
+    heat = xr.open_zarr("input.zarr", consolidated=False).heat
+    warmed = heat.copy(data=heat.data.map_blocks(warm_for_netcdf, meta=heat.data._meta))
+    warmed.drop_encoding().to_netcdf("output.nc", engine="netcdf4")
+    return float(xr.load_dataarray("output.nc").values.sum())
+
+
+def simulate(number):
+    pace("simulator", number)
+    case = Path(f"cases/{number}")
+    case.mkdir(parents=True, exist_ok=True)
+    (case / "input.txt").write_text(f"{number + 1}\n")
+    subprocess.run("../../simulator >log.txt", shell=True, cwd=case, check=True)
+    return int((case / "output.txt").read_text()) ** 0.5
+
+
+def simulator(size):
+    client = get_client()
+    return ROWS * sum(client.gather(client.map(simulate, range(size))))
 
 
 def weigh(table, workload):

@@ -1,4 +1,4 @@
-"""One run through random orders of events, with two observers and a batch system that fails or lies."""
+"""One run through random orders of events, with two onlookers and a batch system that fails or lies."""
 
 import shutil
 from contextlib import suppress
@@ -19,11 +19,11 @@ from dask_oarnight.night.supervisor import admission
 from dask_oarnight.runs import events
 from dask_oarnight.runs.states import LIVE
 from dask_oarnight.runs.update_log import UpdateLog
-from dask_oarnight.tracking.observer import Observer
+from dask_oarnight.tracking.onlooker import Onlooker
 from dask_oarnight.tracking.refresh import refresh_status
 
 MAX_ATTEMPTS = 2
-# What befalls the Nth batch command of a step: a fault, with or without its effect, or a second observer's look.
+# What befalls the Nth batch command of a step: a fault, with or without its effect, or a second onlooker's look.
 MISHAPS = [(fault, has_effect) for fault in FAULTS for has_effect in (False, True)] + ["rival"]
 mishaps = st.sampled_from([None] * 12 + [(position, mishap) for position in range(4) for mishap in MISHAPS])
 
@@ -270,11 +270,11 @@ def test_the_histories_find_a_follower_that_starts_too_soon(drive, monkeypatch):
 
 
 def trust_any_cluster(monkeypatch):
-    monkeypatch.setattr(Observer, "_weigh", lambda self, history, answer: answer)
+    monkeypatch.setattr(Onlooker, "_weigh", lambda self, history, answer: answer)
 
 
 def take_a_failure_for_an_ending(monkeypatch):
-    ask = Observer.jobs
+    ask = Onlooker.jobs
 
     def jobs(self, histories):
         try:
@@ -282,7 +282,7 @@ def take_a_failure_for_an_ending(monkeypatch):
         except OARNightError:
             return [Job.forgotten(history.current.job_id, "It") for history in histories]
 
-    monkeypatch.setattr(Observer, "jobs", jobs)
+    monkeypatch.setattr(Onlooker, "jobs", jobs)
 
 
 @pytest.mark.parametrize("put_back", [trust_any_cluster, take_a_failure_for_an_ending])

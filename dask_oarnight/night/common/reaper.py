@@ -1,6 +1,6 @@
 """In a job that the user holds, does for the supervisor or an agent what the job's end would do for ours.
 
-It stands above that process, ends whatever is left when it has gone, and shows observers that the attempt is alive.
+It stands above that process, ends whatever is left when it has gone, and shows onlookers that the attempt is alive.
 """
 
 import os
@@ -67,7 +67,7 @@ def _account_for_a_kill(folder: RunFolder, number: int) -> None:
     from dask_oarnight.booking.backlog import tell_from_node
     from dask_oarnight.tracking.refresh import refresh_status
 
-    with suppress(OARNightError, OSError):  # The next observer does it.
+    with suppress(OARNightError, OSError):  # The next onlooker does it.
         if not folder.history().attempt(number).ended:
             refresh_status(folder)
             tell_from_node(folder, number)

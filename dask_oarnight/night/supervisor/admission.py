@@ -1,6 +1,6 @@
 """Whether a job that has started may run its attempt, and go on running it.
 
-It does, whatever an observer concluded, unless the user cancelled it or another attempt took its place.
+It does, whatever an onlooker concluded, unless the user cancelled it or another attempt took its place.
 A run that follows others gives its job back until they have completed.
 """
 
@@ -32,7 +32,7 @@ def order_to_stop(history: History, number: int) -> tuple[Status, str] | None:
 
 
 def overrule(journal: Journal, attempt: Attempt) -> bool:
-    """Say that the job is alive, if an observer has taken it for dead. Returns whether one had."""
+    """Say that the job is alive, if an onlooker has taken it for dead. Returns whether one had."""
     if not attempt.conclusions:
         return False
     earlier = attempt.overruled.conclusions if attempt.overruled else ()

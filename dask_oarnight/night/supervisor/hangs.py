@@ -1,6 +1,7 @@
 """Sees that a run has stalled, and says where. It only ever warns."""
 
 import asyncio
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -18,6 +19,7 @@ from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.worker_names import node_of
 
 _MOST_ALERTS, _MOST_PLACES, _MOST_TASKS = 3, 4, 5
+_LOOKS_TO_RECOVER = 10
 
 
 class Hangs:
@@ -28,7 +30,7 @@ class Hangs:
         self._last_active = time.monotonic()
         self._replies: dict[Link, asyncio.Future[list[RunningTask]]] = {}
         self._alerts = 0
-        self._alerted_after: float | None = None
+        self._last_stalled = -math.inf
         # Whether the user already knows why nothing goes on.
         self._is_explained = False
 
@@ -62,8 +64,10 @@ class Hangs:
 
     @property
     def is_stalled(self) -> bool:
-        """Whether nothing has gone on since the last warning, or tasks wait for what is not there."""
-        return self._alerted_after == self._last_active or self._is_explained
+        """Whether a stall has lasted until about now, or tasks wait for what is not there."""
+        # A moment's activity, such as a collection of garbage, does not end one.
+        just_now = time.monotonic() - _LOOKS_TO_RECOVER * activity.period(self._folder.request)
+        return self._last_stalled > just_now or self._is_explained
 
     async def watch(
         self, script: Child, output: Spool, snapshot: Snapshot, agents: Callable[[], Iterable[Link]]
@@ -79,12 +83,12 @@ class Hangs:
             if await asyncio.to_thread(meter.was_busy) or printed != before:
                 self._last_active = time.monotonic()
             # An agent's news of the last period may still be on its way.
-            if (
-                time.monotonic() - self._last_active < request.stall_warning + period
-                or examined == self._last_active
-            ):
+            if time.monotonic() - self._last_active < request.stall_warning + period:
                 continue
-            examined = self._alerted_after = self._last_active
+            self._last_stalled = time.monotonic()
+            if examined == self._last_active:
+                continue
+            examined = self._last_active
             tasks = await self.running_tasks(agents(), timeout=10)
             where = None if tasks else await self._script_stack(snapshot)
             culprits = {task.label for task in tasks} or {where or ""}

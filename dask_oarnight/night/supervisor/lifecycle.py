@@ -46,6 +46,8 @@ _FOLDER_PERIOD = 5
 class Supervisor:
     """Starts the attempt's processes, reaches one verdict, and then tidies up."""
 
+    _plan: plan.Plan
+
     def __init__(self, folder: RunFolder, number: int, backend: Backend, allocation: Allocation) -> None:
         self._folder, self._number, self._backend, self._allocation = folder, number, backend, allocation
         self._request = folder.request
@@ -135,12 +137,15 @@ class Supervisor:
     def script_failed(self, error: ScriptError) -> None:
         self._script.error = error
 
-    async def _publish(self, decided: plan.Plan) -> None:
+    async def _publish(self) -> None:
         """Nothing can start without the plan, and a shared disk may be full for a moment only."""
+        self._plan, self._observer_variables = validity.with_observer(
+            self._folder, self._number, self._code, self._plan
+        )
         give_up = time.monotonic() + chains.patience(self._booked)
         while True:
             try:
-                return decided.write(self._folder, self._number)
+                return self._plan.write(self._folder, self._number)
             except OSError as error:
                 if not files.is_lack_of_room(error) or time.monotonic() > give_up:
                     raise
@@ -155,8 +160,6 @@ class Supervisor:
             code_version=code.version,
             results=str(code.results["folder"]),
             former_tree=code.former_tree,
-            saves_results=code.saves_results,
-            booked_table=code.booked_table,
             deadline=self._limits.end - self._limits.margin,
             supervisor=await self._server.listen(host),
             scheduler=plan.scheduler_address(self._request, host, folder.record.automatic_interface),
@@ -185,7 +188,7 @@ class Supervisor:
         self._record(started)
         for words in self.causes.first_notes:
             self.note(words)
-        await self._publish(decided)
+        await self._publish()
         with suppress(OSError):  # The agent says what is wrong with the scratch disk.
             os.makedirs(self._scratch, mode=0o700)
         reason = f"The window of {text.duration(self._limits.walltime)} came to its end."
@@ -217,8 +220,6 @@ class Supervisor:
                 code_version=code.version,
                 results=str(code.results["folder"]),
                 former_tree=code.former_tree,
-                saves_results=code.saves_results,
-                booked_table=code.booked_table,
                 scheduler=address,
                 restarts=self._plan.restarts + 1,
             ),
@@ -226,7 +227,7 @@ class Supervisor:
         self._record(
             events.Restarted(attempt=number, code=code.version, scheduler=address, results=code.results)
         )
-        await self._publish(self._plan)
+        await self._publish()
         self._script.log(f"The script starts again, with version {code.version} of the code.")
         restage = code.results["staged"] != before.results["staged"]
         await self._server.renew(messages.Renew(self._plan.restarts, restage))
@@ -236,7 +237,7 @@ class Supervisor:
             self._launch()
 
     async def _follow_folder(self) -> None:
-        """No signal comes when a batch command fails, or when an observer is mistaken."""
+        """No signal comes when a batch command fails, or when an onlooker is mistaken."""
         while True:
             await asyncio.sleep(_FOLDER_PERIOD)
             with suppress(DamagedRun):  # The file server may answer next time.
@@ -266,7 +267,7 @@ class Supervisor:
         patience = 0 if self._folder.record.campaign else self._limits.left() / 4
         self._spawn(
             self._script.start_in_turn(
-                command, self._code.script_variables, patience, self._is_ending, self._server.script_called
+                command, self._observer_variables, patience, self._is_ending, self._server.script_called
             )
         )
         script = await asyncio.shield(self._script.started)

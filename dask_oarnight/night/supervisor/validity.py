@@ -2,13 +2,14 @@
 
 import os
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from dask_oarnight.errors import DamagedRun
 from dask_oarnight.freezing import booked_table, changes
 from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.freezing.view import View
 from dask_oarnight.night.common import staging
+from dask_oarnight.night.common.plan import Plan
 from dask_oarnight.night.supervisor import admission
 from dask_oarnight.observer import building
 from dask_oarnight.options.request import Request
@@ -16,7 +17,6 @@ from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import History
 from dask_oarnight.runs.journal import Journal
-from dask_oarnight.runs.paths import StatePaths
 from dask_oarnight.saving import need
 from dask_oarnight.saving.dependencies.conditions import Conditions
 from dask_oarnight.saving.dependencies.packages import PackageTable
@@ -31,10 +31,6 @@ class CodeChoice:
     results: dict[str, int | str]
     former_tree: str
     notes: list[str]
-    saves_results: bool
-    booked_table: str
-    # What the script needs to load the observer library.
-    script_variables: dict[str, str]
 
 
 def choose_code(folder: RunFolder, number: int, journal: Journal) -> CodeChoice:
@@ -43,30 +39,41 @@ def choose_code(folder: RunFolder, number: int, journal: Journal) -> CodeChoice:
     version = history.code_version(number)
     snapshot = Snapshot(folder.code(version))
     results, why_not_reused = results_for(history, number, snapshot, folder.request)
-    notes, former_tree, table = changes.packages(snapshot), "", None
+    notes, former_tree = changes.packages(snapshot), ""
     if why_not_reused and (any(folder.results.glob("*/*.index")) or folder.all_autosaved()):
         notes.append(why_not_reused)
     try:
         former_tree = changes.former_tree(folder, history, str(results["folder"]))
         notes += changes.prepare(folder, history, version, number)
-        table = booked_table.write(View(str(folder), version, number))
     except (OSError, DamagedRun) as error:
         notes.append(f"The files that have changed since the booking could not be listed: {error}")
-    saves_results, variables = need.saves_results(folder, snapshot), {}
-    if saves_results:
-        with suppress(OSError):  # Each module then counts by itself.
-            packages = PackageTable.read(snapshot.program.package_path)
+    return CodeChoice(version, snapshot, results, former_tree, notes)
+
+
+def with_observer(
+    folder: RunFolder, number: int, code: CodeChoice, plan: Plan
+) -> tuple[Plan, dict[str, str]]:
+    """The plan, with what it needs of the observer library; and the variables with which the script loads it.
+
+    Call it once the start is recorded, since who changed a file is told from that. It adds to the code's notes.
+    """
+    plan, table = replace(plan, saves_results=need.saves_results(folder, code.snapshot)), None
+    with suppress(OSError, DamagedRun):  # Modules then count one by one, and the run names the changed files.
+        if plan.saves_results:
+            packages = PackageTable.read(code.snapshot.program.package_path)
             files.publish_json(folder.package_table(number), asdict(packages))
+        table = booked_table.write(View(str(folder), code.version, number))
     try:
-        if saves_results or table:
-            variables = building.variables(StatePaths(folder.state_directory).observer)
+        plan = replace(plan, booked_table=str(table or ""))
+        variables = plan.observer_variables(folder)
     except building.Unavailable as error:
-        notes.append(building.consequence(error, saves_results))
+        code.notes.append(building.consequence(error, plan.saves_results))
+        plan, variables = replace(plan, booked_table=""), {}
         if table:
             table.unlink()
-    table_name = str(table) if table and variables else ""
-    notes += changes.at_night(folder, version, number)
-    return CodeChoice(version, snapshot, results, former_tree, notes, saves_results, table_name, variables)
+    with suppress(OSError, DamagedRun):  # They are listed again as the attempt ends.
+        code.notes.extend(changes.at_night(folder, code.version, number))
+    return plan, variables
 
 
 def results_for(

@@ -8,6 +8,7 @@ import logging
 import os
 import posix
 import stat
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from dask_oarnight.saving.dependencies.stored import FileEntry, Use
 from dask_oarnight.saving.dependencies.watching import Watch
 
 CONNECTION = "a connection"
+_TIME_TO_REPORT = 0.05
 _OPENINGS = sum(1 << kind for kind in (Kind.READ, Kind.CREATE, Kind.UPDATE, Kind.APPEND))
 
 
@@ -82,6 +84,7 @@ class Handles:
         if not opened and not watch.sockets:
             return []
         handles = list(_descriptors())
+        watching.catch_up()
         if any(
             touch.has(Kind.UPDATE, Kind.CREATE) and touch.first.pid == os.getpid()
             for touch in opened.values()
@@ -103,7 +106,7 @@ class Handles:
             if not path or self._is_anothers(handle, path, watch):
                 continue
             if handle.can_write:
-                self._writable.add(handle)
+                self._writable |= set() if self._turns_out_anothers(handle, path, watch) else {handle}
             else:
                 stamp = stamps.stamp(path)
                 readable.append(
@@ -120,6 +123,14 @@ class Handles:
         return handle.can_write and any(
             path in other.files for other in watching.running() if other not in watch.chain
         )
+
+    def _turns_out_anothers(self, handle: Handle, path: str, watch: Watch) -> bool:
+        """A neighbour may have opened it a moment ago, and not have reported yet."""
+        if set(watching.running()) <= set(watch.chain) and handle in {*_descriptors(), *_shared_maps()}:
+            return False
+        time.sleep(_TIME_TO_REPORT)
+        watching.catch_up()
+        return self._is_anothers(handle, path, watch) or handle not in {*_descriptors(), *_shared_maps()}
 
     def writable(self) -> list[Handle]:
         """Those that are still open."""

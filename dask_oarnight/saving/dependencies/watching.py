@@ -332,16 +332,21 @@ def begin() -> bool:
     return True
 
 
+def catch_up() -> None:
+    with lock:
+        if sorter := _sorter():
+            sorter.drain()
+
+
 def take_outside() -> Watch | None:
     """None if nothing was done."""
     global outside
     with lock:
-        if sorter := _sorter():
-            sorter.drain()
+        catch_up()
         if not (outside.files or outside.listed or outside.sockets or outside.blindness):
             return None
         taken, outside = outside, Watch()
-        if sorter:
+        if sorter := _sorter():
             sorter.hand_over(taken)
         return taken
 

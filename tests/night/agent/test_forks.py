@@ -115,6 +115,6 @@ def test_the_agent_starts_again_only_for_what_a_fork_would_miss(
     monkeypatch.setattr(os, "environ", dict(given))
     monkeypatch.setattr(os, "execv", lambda *command: starts.append(command))
     for _ in range(2):
-        environment.prepare(folder, settings, cores=4)
+        environment.prepare(folder, settings, 4, {})
     assert {name: os.environ.get(name) for name in expected} == expected
     assert len(starts) == starts_again

@@ -30,7 +30,7 @@ def is_job_of(attempt: Attempt, job: Job) -> bool:
     return bool(re.search(rf"{re.escape(attempt.job_name)}(?!\d)", name))
 
 
-class Observer:
+class Onlooker:
     """Clusters that share a home share its runs, and number their jobs alike."""
 
     def __init__(self, backend: Backend) -> None:
