@@ -79,6 +79,7 @@ def _state(path: str) -> tuple[int, int]:
 def covers(seen: View, name: str) -> bool:
     """Whether compiled code has had the booked version of that changed file, all through the attempt."""
     dates = [table.stat().st_mtime_ns for table in seen.log.directory.glob("table-*")]
-    if not dates or name.endswith(".py"):
+    # The loader opens a compiled library by its own means.
+    if not dates or name.endswith(".py") or ".so" in Path(name).suffixes:
         return False
     return bool(seen.in_freeze(name)) or date_of(name) < min(dates)

@@ -122,6 +122,12 @@ def save(run, call_of, monkeypatch):
     return save
 
 
+needs_its_python = pytest.mark.skipif(
+    sys.version_info >= (3, 14), reason="The first release saved no dataclass there"
+)
+
+
+@needs_its_python
 def test_all_but_the_ambiguous_are_found(run, call_of, save):
     for source in FOUND + AMBIGUOUS:
         save(source)
@@ -130,6 +136,7 @@ def test_all_but_the_ambiguous_are_found(run, call_of, save):
     assert run.notes == []
 
 
+@needs_its_python
 def test_a_result_gets_todays_classes(run, call_of, save):
     save("same, Point(1)")
     run.next()

@@ -19,7 +19,7 @@ from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.past import Past
 from dask_oarnight.runs.states import Status
 from dask_oarnight.saving.checkpointed import Saver
-from dask_oarnight.saving.dependencies import watching
+from dask_oarnight.saving.dependencies import variables, watching
 from dask_oarnight.saving.dependencies.observation import Witness
 from dask_oarnight.saving.dependencies.packages import PackageTable
 from dask_oarnight.saving.dependencies.places import Places
@@ -106,6 +106,8 @@ class Attempts:
             is_staged_out=partial(is_named, patterns=self.stage_out) if self.stage_out else None,
         )
         past, log = Past(self.folder.history, self.number), CallLog(self.folder.calls(self.number))
+        # The variables that a test sets are the script's.
+        variables.follow(is_worker=False)
         watching.begin()
         watching.take_outside()
         self.witness = Witness(places, past, is_worker=True)

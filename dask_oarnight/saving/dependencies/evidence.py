@@ -79,7 +79,10 @@ class Evidence:
             self.effect = "it uses a named pipe or a device"
         if touch.has(Kind.RESOLVE):
             yield FileEntry(path, Use.RESOLVED, stamps.resolved(path))
-        yield FileEntry(self._places.live_name(path), Use.READ, self._read(path, touch))
+        if touch.has(Kind.LIBRARY, Kind.UPDATE):
+            yield FileEntry(path, Use.READ_LIVE, self._read(path, touch))
+        else:
+            yield FileEntry(self._places.live_name(path), Use.READ, self._read(path, touch))
 
     def _read(self, path: str, touch: Touch) -> Stamp:
         found = _as_found(touch.first)

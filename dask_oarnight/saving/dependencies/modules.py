@@ -8,7 +8,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from dask_oarnight.freezing import code
-from dask_oarnight.freezing.view import as_read, booked_code, is_rewritten_code
+from dask_oarnight.freezing.view import booked_code, is_rewritten_code
 from dask_oarnight.observer.records import Kind
 from dask_oarnight.runs import files
 from dask_oarnight.saving.dependencies import stamps, watching
@@ -83,9 +83,7 @@ class Modules:
             is_own = touch.kinds >> Kind.LIBRARY & 1 and touch.first.pid == os.getpid()
             if is_own and not self._places.is_ignored(path) and not self._add_package(self._package_of(path)):
                 is_small = touch.first.size <= _MOST_BYTES
-                self._add(
-                    self._places.live_name(path), stamps.stamp(path) if is_small else stamps.dates(path)
-                )
+                self._add(path, stamps.stamp(path) if is_small else stamps.dates(path))
 
     def refresh(self) -> None:
         """Stamp the modules loaded since the last look."""
@@ -145,9 +143,7 @@ class Modules:
         if known == _AS_BOOKED:
             return not is_rewritten_code(path)
         # A temporary module that is gone was generated for one job.
-        return stamps.matches(as_read(path), known) or (
-            self._places.is_temporary(path) and not os.path.exists(path)
-        )
+        return stamps.matches(path, known) or (self._places.is_temporary(path) and not os.path.exists(path))
 
 
 def changed_packages(lists: SharedLists, table: PackageTable) -> list[str]:

@@ -200,6 +200,11 @@ class Observation:
                 sources.append(witness.in_code)
             if reach.has_unknown_library:
                 sources.append(witness.in_libraries)
+        is_whole_environment = self.watch.environment_copies or self.watch.programs
+        if variables.derived and (
+            is_whole_environment or not variables.derived.isdisjoint(self.watch.variables)
+        ):
+            sources = [witness.in_handles, witness.in_code, witness.in_libraries]
         if witness.in_code in sources or (witness.is_worker and len(sources) > 1):
             witness.settle_outside()
         for other in witness.observations.copy() if len(sources) > 1 else ():

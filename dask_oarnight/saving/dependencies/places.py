@@ -13,7 +13,17 @@ from dask_oarnight.freezing import code
 _SYSTEM = (
     *(
         f"/{name}/"
-        for name in ("etc", "lib", "lib64", "usr/lib", "usr/lib64", "usr/share", "var/cache", "run/systemd")
+        for name in (
+            "etc",
+            "lib",
+            "lib64",
+            "usr/lib",
+            "usr/lib64",
+            "usr/share",
+            "var/cache",
+            "var/lib/libuuid",
+            "run/systemd",
+        )
     ),
 )
 _PYTHON = (code.STANDARD_LIBRARY, os.path.realpath(code.STANDARD_LIBRARY) + os.sep)

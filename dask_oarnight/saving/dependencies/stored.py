@@ -17,6 +17,8 @@ class Use(str, Enum):
 
     # Or only looked at, which an absent file can be too.
     READ = "read"
+    # Even if it is frozen: as a compiled library, or opened for update and left as it was.
+    READ_LIVE = "read live"
     # Its digest is that of the path to which its links led.
     RESOLVED = "resolved"
     WRITTEN = "written"

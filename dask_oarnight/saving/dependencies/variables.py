@@ -22,6 +22,8 @@ _OF_THE_JOB = re.compile(
 is_set_up = ContextVar("oarnight_is_set_up", default=False)
 # Without what libraries and modules set as they are imported, since a new worker has not imported them yet.
 _settled: dict[str, str] = {}
+# The names of those. Their values may have come from a file.
+derived: set[str] = set()
 
 
 def digest(value: str | None) -> str:
@@ -65,7 +67,9 @@ def _note_change(name: str, value: str | None, is_worker: bool) -> None:
     watches, frame = watching.concerned(), _caller()
     is_by_import = frame.f_code.co_name == "<module>" or not _is_users(frame)
     if is_by_import and (watches or is_worker) and not is_set_up.get():
+        derived.add(name)
         return
+    derived.discard(name)
     for watch in watches:
         watch.own_variables.add(name)
         watch.has_set_variable |= _settled.get(name) != value

@@ -4,12 +4,14 @@ A thread's records bear its call's tag, and a child belongs to the call that sta
 charged to every call that is running, or else to ``outside``.
 """
 
+import ctypes
 import os
 import threading
 import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from itertools import count
 
 from dask_oarnight import observer
@@ -26,6 +28,8 @@ _SYSTEM_SOCKETS = (
     "/var/run/nscd/",
     "/run/nscd/",
     "/run/systemd/",
+    "/run/uuidd/",
+    "/var/run/uuidd/",
     "/var/lib/sss/",
     "/dev/log",
     "@cuda-",
@@ -329,7 +333,21 @@ def begin() -> bool:
             return False
     if is_new and not current():
         observer.set_tag(_OUTSIDE_TAG)
+    _report_loads()
     return True
+
+
+@cache
+def _report_loads() -> None:
+    """A fork that leaves through ``os._exit`` would never report what it has loaded with ctypes."""
+    stock = vars(ctypes)["_dlopen"]
+
+    def load(*args: object) -> object:
+        handle = stock(*args)
+        observer.library.observer_report_libraries()
+        return handle
+
+    vars(ctypes)["_dlopen"] = load
 
 
 def catch_up() -> None:

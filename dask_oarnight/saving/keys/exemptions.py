@@ -13,6 +13,8 @@ from typing import Any
 _CLASS_BOOKKEEPING = frozenset(
     {
         "__abstractmethods__",
+        "__annotate_func__",
+        "__annotations_cache__",
         "__firstlineno__",
         "__module__",
         "__slotnames__",

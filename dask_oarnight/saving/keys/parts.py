@@ -243,6 +243,8 @@ class Parts:
             for key, member in sorted(vars(cls).items())
             if not exemptions.is_bookkeeping(cls, key, member)
         }
+        if sys.version_info >= (3, 14) and (annotations := _annotations(cls)):
+            members["__annotations__"] = annotations
         label = f"class {name.removeprefix('__main__:')}"
         self.globals.pending.append((label, (cls.__name__, type(cls), cls.__bases__, members)))
         self.globals.lasting.add(label)
@@ -271,7 +273,7 @@ class Parts:
             identity = (copy_in_key(copy), body.co_name)
         else:
             identity = facts.digest
-            parts += (function.__doc__, function.__annotations__ or None)
+            parts += (function.__doc__, _annotations(function) or None)
         # An installed library's globals are its own business.
         if is_installed and code.is_library_file(body.co_filename):
             return Shape(("function", name, function.__name__, identity), parts)
@@ -320,6 +322,14 @@ def text_in_key(text: str) -> str:
 def path_in_key(path: PurePath) -> str:
     text = str(path)
     return text if text_in_key(text) == text else f"//frozen/tree{text}"
+
+
+def _annotations(owner: Any) -> Any:
+    """Since Python 3.14 they are evaluated on demand, and may name what does not exist."""
+    try:
+        return owner.__annotations__
+    except (NameError, AttributeError):
+        return None
 
 
 def _without(attributes: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What is stored, and for how long."""
 
 import errno
+import os
 import shutil
 from dataclasses import asdict
 from itertools import count
@@ -160,3 +161,16 @@ def test_planning_changes_no_node_that_the_ledger_has(run):
     assert (node.record, node.version, node.given, node.is_wanted) == (None, None, None, False)
     night.ledger.settle(plan)
     assert all((node.record, node.version, node.is_loaded, node.is_wanted))
+
+
+def observed_graph():
+    return delayed(bytes)(delayed(len)(delayed(os.getenv)("SIZE")))
+
+
+@pytest.mark.parametrize(("size", "loaded"), [("x" * 2000, {"bytes": 1}), ("x", {})])
+def test_a_journal_that_was_stored_with_the_observer_is_checked_and_reused(run, monkeypatch, size, loaded):
+    shutil.copytree(ROOT / "tests/fixtures/autosave-2", run.folder.results / "saved")
+    monkeypatch.setenv("SIZE", size)
+    night = Night(run)
+    assert observed_graph().compute(scheduler=night.get) == bytes(len(size))
+    assert night.loaded == loaded
