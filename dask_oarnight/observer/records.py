@@ -39,6 +39,13 @@ class Record(NamedTuple):
     changed: int
 
 
+def inspect(path: str, room: int) -> bytes | None:
+    """A file's first bytes, without dropping this process's locks on it. None if that cannot be done."""
+    content = ctypes.create_string_buffer(room)
+    size = observer.library.observer_inspect(os.fsencode(path), content, ctypes.c_long(room))
+    return ctypes.string_at(content, size) if size >= 0 else None
+
+
 class Ring:
     """Raises ``OSError`` if it cannot be made. One thread at a time may use it."""
 

@@ -76,7 +76,7 @@ if __name__ == "__main__":
     failed = 0
     for start in range(first, first + number, SEEDS_PER_RUN):
         seeds = range(start, min(start + SEEDS_PER_RUN, first + number))
-        with tempfile.TemporaryDirectory() as directory:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
             found, reused = try_seeds(local_site(Path(directory)), list(seeds))
         failed += len(found)
         print(f"Seeds {seeds[0]} to {seeds[-1]}: {reused} tasks reused, {found or 'no fault'}", flush=True)

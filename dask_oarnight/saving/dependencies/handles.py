@@ -107,7 +107,7 @@ class Handles:
                 continue
             if handle.can_write:
                 self._writable |= set() if self._turns_out_anothers(handle, path, watch) else {handle}
-            else:
+            elif not handle.flags & os.O_NONBLOCK and opened[path].has(Kind.READ):
                 stamp = stamps.stamp(path)
                 readable.append(
                     FileEntry(self._places.stored_name(self._places.live_name(path)), Use.READ, stamp)

@@ -22,7 +22,7 @@ from dask_oarnight.saving.keys.parts import Parts
 
 SET_UP = "(set-up)"
 # Through these, code gets at the holders.
-_HOLDER_NAMES = frozenset({"get_worker", "builtins", "__builtins__", "__main__", "modules"})
+_HOLDER_NAMES = frozenset({"get_worker", "builtins", "__builtins__", "__main__", "modules", "__import__"})
 _CACHE = type(functools.cache(int))
 
 

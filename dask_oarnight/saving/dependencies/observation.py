@@ -119,7 +119,8 @@ class Observation:
 
     def _bequeath(self) -> None:
         witness = self._witness
-        heirs = [witness.in_code] if self.state and self.state.may_have_cached else []
+        may_have_cached = self.watch.has_derived_variable or (self.state and self.state.may_have_cached)
+        heirs = [witness.in_code] if may_have_cached else []
         heirs += [witness.in_libraries] if self._reach.has_unknown_library else []
         if heirs and (self.watch.files or self.watch.listed or self.watch.blindness):
             inputs = witness.inputs_of(self.watch)

@@ -75,6 +75,8 @@ class ScriptProgress:
             is_read = touch.has(Kind.READ, Kind.UPDATE) and first.size >= 0
             # What it looked at only to wipe it tells it nothing.
             is_looked_at = touch.has(Kind.LOOK, Kind.MAKE_FOLDER) and not touch.has(Kind.CREATE, Kind.REPLACE)
+            # Nor does making a folder with exist_ok, which looks only afterwards.
+            is_looked_at &= not (first.kind == Kind.MAKE_FOLDER and touch.has(Kind.LOOK))
             if self._is_left_by_an_attempt(path, first.changed) and (
                 is_read or (is_looked_at and _stays(path, done))
             ):

@@ -13,6 +13,8 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
+from dask_oarnight.observer import records
+
 ABSENT_SIZE, NOT_A_FILE = -1, -2
 # A larger file counts by its size and date alone.
 LARGEST_DIGESTED = 32 * 2**20
@@ -20,6 +22,8 @@ LARGEST_DIGESTED = 32 * 2**20
 _YOUNG = 2 * 10**9
 _BLOCK = 2**20
 _TAIL = 4096
+# By these, ``handles`` tells our descriptors from the user's.
+_OWN_FLAGS = os.O_RDONLY | os.O_NONBLOCK
 
 
 class Stamp(NamedTuple):
@@ -39,12 +43,23 @@ class Stamp(NamedTuple):
 ABSENT = Stamp(ABSENT_SIZE)
 
 
+# The last parts of the files that this process has opened for update. To open one here could drop a lock of the user's.
+may_be_locked: set[str] = set()
+
+
+def _may_be_locked(path: str) -> bool:
+    return path.rpartition(os.sep)[2] in may_be_locked
+
+
 def status(path: str) -> os.stat_result:
     """NFS answers a stat from memory for up to a minute, and asks the server only at an open."""
     found = posix.stat(path)
+    if stat.S_ISREG(found.st_mode) and _may_be_locked(path):
+        records.inspect(path, 0)  # Its open has asked the server.
+        return posix.stat(path)
     if stat.S_ISREG(found.st_mode) or stat.S_ISDIR(found.st_mode):
         with suppress(PermissionError):
-            descriptor = posix.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            descriptor = posix.open(path, _OWN_FLAGS)
             try:
                 return os.fstat(descriptor)
             finally:
@@ -96,9 +111,12 @@ def _settled_digest(path: str, found: Stamp) -> str:
 
 def digest(path: str, start: int, end: int) -> str:
     """Of these bytes of the file. Empty if it cannot be read."""
+    if _may_be_locked(path):
+        read = records.inspect(path, end) if end <= LARGEST_DIGESTED else None
+        return hashlib.sha256(read[start:]).hexdigest()[:32] if read is not None else ""
     content = hashlib.sha256()
     try:
-        with io.FileIO(path) as file:
+        with io.FileIO(posix.open(path, _OWN_FLAGS)) as file:
             for offset in range(start, end, _BLOCK):
                 content.update(os.pread(file.fileno(), min(_BLOCK, end - offset), offset))
     except OSError:

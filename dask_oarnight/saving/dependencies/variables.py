@@ -68,6 +68,8 @@ def _note_change(name: str, value: str | None, is_worker: bool) -> None:
     is_by_import = frame.f_code.co_name == "<module>" or not _is_users(frame)
     if is_by_import and (watches or is_worker) and not is_set_up.get():
         derived.add(name)
+        for watch in watches:
+            watch.has_derived_variable = True
         return
     derived.discard(name)
     for watch in watches:

@@ -16,6 +16,7 @@ from itertools import count
 
 from dask_oarnight import observer
 from dask_oarnight.observer.records import ABSENT, Kind, Record, Ring
+from dask_oarnight.saving.dependencies import stamps
 from dask_oarnight.saving.dependencies.stored import Dependencies
 
 _OUTSIDE_TAG = 1
@@ -88,7 +89,7 @@ class Watch:
         self.users_variables: Counter[str] = Counter()
         self.own_variables: set[str] = set()
         self.environment_copies = 0
-        self.has_set_variable = False
+        self.has_set_variable = self.has_derived_variable = False
         # The calls that are waiting for it, outermost first, and itself.
         self.chain: tuple[Watch, ...] = (self,)
 
@@ -202,6 +203,8 @@ class _Sorter:
         known = self._known_owners(record)
         owners = known or tuple(_active.values()) or (outside,)
         if record.kind <= Kind.MAKE_FOLDER:
+            if record.kind == Kind.UPDATE and record.pid == self._pid:
+                stamps.may_be_locked.add(os.path.basename(record.path))
             is_shared = len(owners) > len(owners[-1].chain)
             for watch in owners:
                 watch.add_file(record, is_shared)

@@ -9,6 +9,7 @@ import shutil
 import socket
 import sqlite3
 import subprocess
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -464,3 +465,18 @@ def test_a_draw_that_is_lost_under_results_already_loaded_is_not_drawn_again(run
         dask.compute(*fan_out(delayed(draw)(10_000)), scheduler=night.get)
     run.next()
     assert len(set(compute(run, *fan_out(delayed(draw)(10_000))).result)) == 1
+
+
+def look_up():
+    with contextlib.closing(sqlite3.connect("rows.db")) as database:
+        return database.execute("select count(*) from rows").fetchone()
+
+
+def test_checking_a_database_drops_none_of_the_users_locks(run):
+    writes_to_sqlite("rows.db")
+    write_elsewhere = "import sqlite3; sqlite3.connect('rows.db', timeout=0).execute('begin immediate')"
+    with contextlib.closing(sqlite3.connect("rows.db")) as beside:
+        beside.execute("begin immediate")
+        compute(run, delayed(look_up)())
+        result = subprocess.run([sys.executable, "-c", write_elsewhere], capture_output=True, text=True)
+    assert "database is locked" in result.stderr

@@ -22,7 +22,7 @@ HELPERS = {"os": os, "glob": glob, "Path": Path, "Pool": ThreadPoolExecutor, "Op
 
 
 def unseen(command):
-    """Stands for compiled code: it raises no audit event that names a file, and seems to start no process."""
+    """Python itself sees nothing of this."""
     import ctypes
 
     assert ctypes.CDLL(None).system(os.fsencode(command)) == 0
@@ -161,7 +161,7 @@ def test_logs_and_the_scripts_own_outputs_do_not_count(run, source):
 
 
 def test_temporary_and_scratch_files_do_not_count(run):
-    def work(scratch=lambda: os.environ["SCRATCH"]):
+    def work(scratch=lambda: os.environ["OARNIGHT_SCRATCH"]):
         with tempfile.TemporaryDirectory(dir=".") as folder, tempfile.TemporaryFile():
             Path(folder, "part").write_text("x")
             Path(folder, "part").read_text()
@@ -171,7 +171,7 @@ def test_temporary_and_scratch_files_do_not_count(run):
         return left
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SCRATCH", str(run.scratch))
+        patch.setenv("OARNIGHT_SCRATCH", str(run.scratch))
         os.remove(run.call(work))
         shutil.rmtree(run.scratch)
         run.next()
@@ -182,18 +182,18 @@ def test_temporary_and_scratch_files_do_not_count(run):
     "how", ["open(path, 'w').write(n)", "open(path, 'a').write(n)", "unseen(f'echo {n} > {path}')"]
 )
 def test_a_staged_file_is_made_again_unless_it_came_home(run, monkeypatch, how):
-    function = function_of(f"def f(n):\n path = os.environ['SCRATCH'] + f'/{{n}}.csv'\n {how}")
+    function = function_of(f"def f(n):\n path = os.environ['OARNIGHT_SCRATCH'] + f'/{{n}}.csv'\n {how}")
     run.stage_out = ["*.csv"]
     write("lost.csv", "from another run"), write("renamed.csv", "from another run")
     run.next()
-    monkeypatch.setenv("SCRATCH", str(run.scratch))
+    monkeypatch.setenv("OARNIGHT_SCRATCH", str(run.scratch))
     names = ["home", "renamed", "lost"]
     for name in names:
         run.call(function, name)
     shutil.copy2(run.scratch / "home.csv", "home.csv")
     shutil.copy2(run.scratch / "renamed.csv", "renamed.node-1.csv")
     run.next()
-    monkeypatch.setenv("SCRATCH", str(run.scratch))
+    monkeypatch.setenv("OARNIGHT_SCRATCH", str(run.scratch))
     assert [run.reuses(function, name) for name in names] == [True, True, False]
     (run.scratch / "lost.csv").unlink()
     run.call(function, "lost")
