@@ -17,6 +17,8 @@ from dask_oarnight import observer
 SOURCES = sorted(Path(__file__).parent.glob("*.c"))
 # Programs pass null where the C library's headers promise none.
 FLAGS = ("-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-delete-null-pointer-checks", "-std=gnu11")
+# Linked to no version of the C library, it also loads into the older programs of a container.
+_LINKING = ("-nostdlib", "-Wl,--no-as-needed,-z,lazy", "-l:libdl.so.2", "-lgcc")
 _PROOF = "import ctypes; ctypes.CDLL(None).observer_tag"
 _PATIENCE = 120
 _SEPARATORS = re.compile("[ :]")
@@ -59,7 +61,9 @@ def ready(folder: Path) -> Path:
     """A build that loads on this host. Raises ``Unavailable``."""
     if sys.platform != "linux":
         raise Unavailable("it needs Linux")
-    source = b"".join(path.read_bytes() for path in (*SOURCES, SOURCES[0].with_name("observer.h")))
+    source = ascii((FLAGS, _LINKING)).encode() + b"".join(
+        path.read_bytes() for path in (*SOURCES, SOURCES[0].with_name("observer.h"))
+    )
     stem = f"{observer.NAME}-{hashlib.sha256(source).hexdigest()[:12]}-{platform.machine()}"
     own = folder / f"{stem}-{os.confstr('CS_GNU_LIBC_VERSION') or ''}.so".replace(" ", "")
     try:
@@ -83,7 +87,7 @@ def _compile(target: Path) -> None:
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         draft = Path(folder, target.name)
         for compiler in present:
-            result = _run([*compiler, *FLAGS, *map(str, SOURCES), "-o", str(draft), "-ldl", "-lpthread"], "")
+            result = _run([*compiler, *FLAGS, *map(str, SOURCES), "-o", str(draft), *_LINKING], "")
             if not result.returncode and draft.exists():
                 draft.chmod(0o700)
                 draft.rename(target)

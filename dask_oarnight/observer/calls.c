@@ -10,6 +10,9 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
+// A container may have another C library than glibc.
+#pragma weak dlvsym
+
 // Before version 2.36, dlsym gives the oldest of a function's versions.
 static void *look_up(const char *name) {
     static const char *const newest[][2] = {
@@ -19,7 +22,7 @@ static void *look_up(const char *name) {
     int saved = errno;
     void *found = NULL;
     for (size_t row = 0; row < sizeof newest / sizeof *newest; row++)
-        if (!strcmp(name, newest[row][0])) found = dlvsym(RTLD_NEXT, name, newest[row][1]);
+        if (dlvsym && !strcmp(name, newest[row][0])) found = dlvsym(RTLD_NEXT, name, newest[row][1]);
     if (!found) found = dlsym(RTLD_NEXT, name);
     dlerror();
     errno = saved;
@@ -50,10 +53,11 @@ typedef const char *path_t;
 typedef char *const *words_t;
 static const struct state NOTHING = {ABSENT, 0, 0};
 
+// Only glibc hands a constructor the program's words.
 __attribute__((constructor(102))) static void start(int count, char **words) {
     int saved = errno;
     observer_open_booked_table();
-    join_rings(count > 0 ? words[count - 1] : NULL);
+    join_rings(dlvsym && count > 0 ? words[count - 1] : NULL);
     errno = saved;
 }
 

@@ -54,7 +54,7 @@ class Ring:
         if not library:
             raise OSError("the observer library is not loaded")
         library.observer_open_ring.restype = ctypes.c_void_p
-        library.observer_progress.restype = library.observer_lost.restype = ctypes.c_uint64
+        library.observer_written.restype = library.observer_lost.restype = ctypes.c_uint64
         library.observer_take.restype = ctypes.c_long
         name, descriptor = f"oarnight-{os.urandom(8).hex()}", ctypes.c_int()
         self._ring = ctypes.c_void_p(library.observer_open_ring(name.encode(), ctypes.byref(descriptor)))
@@ -63,26 +63,28 @@ class Ring:
         address = f"{name}=/proc/{os.getpid()}/fd/{descriptor.value}"
         os.environ[RINGS_VARIABLE] = f"{os.environ.get(RINGS_VARIABLE, '')} {address}".strip()
         self._buffer = ctypes.create_string_buffer(_BUFFER_SIZE)
-        self._progress = self._lost = 0
+        self._taken = self._lost = 0
         self._is_broken = False
 
     def has_news(self) -> bool:
-        return self._is_broken or bool(self._library.observer_progress(self._ring) != self._progress)
+        library, ring = self._library, self._ring
+        return self._is_broken or (library.observer_written(ring), library.observer_lost(ring)) != (
+            self._taken,
+            self._lost,
+        )
 
     def take(self) -> Iterator[Record]:
-        """All that had been reported when it was called."""
-        self._progress = self._library.observer_progress(self._ring)
-        while not self._is_broken:
+        """All that had been reported when it was called. A child may go on reporting faster than this reads."""
+        end = self._library.observer_written(self._ring)
+        while self._taken < end and not self._is_broken:
             size = self._library.observer_take(self._ring, self._buffer, ctypes.c_long(_BUFFER_SIZE))
-            self._is_broken = size < 0
+            self._is_broken, self._taken = size < 0, self._taken + size
             content, at = ctypes.string_at(self._buffer, max(size, 0)), 0
             while at < size:
                 length, kind, is_relative, path_length, *rest = _RECORD.unpack_from(content, at)
                 path = content[at + _RECORD.size : at + _RECORD.size + path_length]
                 yield Record(os.fsdecode(path), kind, is_relative, *rest)
                 at += length
-            if size < _BUFFER_SIZE // 2:
-                return
 
     def has_lost_records(self) -> bool:
         """Since this was last asked."""

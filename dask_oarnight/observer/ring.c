@@ -3,7 +3,6 @@
 #include "observer.h"
 
 #include <link.h>
-#include <pthread.h>
 #include <time.h>
 
 #define RINGS_VARIABLE "OARNIGHT_RINGS"
@@ -172,6 +171,8 @@ static void join(const char *address, size_t length) {
     RAW(SYS_close, descriptor);
 }
 
+// What pthread_atfork calls. That one is not in the shared C library.
+extern int __register_atfork(void (*)(void), void (*)(void), void (*)(void), void *) __attribute__((weak));
 static _Atomic bool is_fork;
 
 static void after_fork(void) {
@@ -191,7 +192,7 @@ void join_rings(const char *last_word) {
         join(rest, length);
         rest += length;
     }
-    pthread_atfork(NULL, NULL, after_fork);
+    if (__register_atfork) __register_atfork(NULL, NULL, after_fork, NULL);
     if (!is_reporting()) return;
     char program[PATH_MAX] = "";
     RAW(SYS_readlinkat, AT_FDCWD, "/proc/self/exe", program, sizeof program - 1);
@@ -222,8 +223,7 @@ PUBLIC struct ring *observer_open_ring(const char *name, int *descriptor) {
     return RAW(SYS_ftruncate, *descriptor, sizeof(struct ring)) ? NULL : attach(*descriptor);
 }
 
-// How much has been written or lost, ever. If it has not moved, there is nothing to take.
-PUBLIC uint64_t observer_progress(struct ring *ring) { return ring->written + ring->lost; }
+PUBLIC uint64_t observer_written(struct ring *ring) { return ring->written; }
 
 PUBLIC uint64_t observer_lost(struct ring *ring) { return ring->lost; }
 

@@ -189,8 +189,8 @@ def test_both_sides_of_a_real_race_agree(user):
         ("2 * x", "3 * x", "script.py", "function scale"),
         ("Model:", "Model(int):", "script.py", "class Model"),
         ("os, helper", "os, re, helper", "script.py", "the imports"),
-        ("fast", "slow", "script.py", "the set-up of the workers"),
-        ("RATE = 1", "RATE = 1; os.environ['A'] = 'b'", "script.py", "the set-up of the workers"),
+        # The night sees what these do to the workers.
+        ("fast", "slow", "script.py", None),
         ("", "pass", "helper.py", "helper.py"),
         ("old", "new", "settings.yaml", "settings.yaml"),
     ],

@@ -150,7 +150,7 @@ async def test_a_worker_shows_its_tasks_takes_our_ops_and_closes_its_pages():
         (dask_internals.stop_http, "web pages"),
         (dask_internals.running_tasks, "outlive its task"),
         (partial(dask_internals.add_handlers, handlers={}), "clean stop"),
-        (partial(outside_tasks.follow, around=None), "no task's saved result is reused"),
+        (lambda worker: outside_tasks.follow(worker, None) or None, "no task's saved result is reused"),
         (dask_internals.stay_open, "idle-timeout"),
         (dask_internals.stay_open, "shutdown"),
         (partial(dask_internals.add_plots, prefix="/"), "no plots"),

@@ -1,6 +1,7 @@
 """The observer library never crashes, blocks or changes a program; and a run does without it if it must."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -53,6 +54,12 @@ def test_a_ring_of_another_host_is_left_alone(tmp_path):
         assert not any(file.buffer.read())
 
 
+def test_a_build_asks_for_no_recent_version_of_the_c_library():
+    needs = subprocess.check_output(["objdump", "-p", building.ready(preloading.BUILDS)], text=True)
+    assert "libdl" in needs
+    assert not re.search(r"GLIBC_2\.[2-9]\d", needs)
+
+
 def test_a_folder_that_the_loader_cannot_spell(tmp_path):
     build = building.ready(tmp_path / "my state: 1")
     proof = "from dask_oarnight import observer; assert observer.library"
@@ -61,6 +68,7 @@ def test_a_folder_that_the_loader_cannot_spell(tmp_path):
 
 SCRIPT = """
     import os
+import re
     from dask_oarnight import checkpointed, current_run
     import gate
 

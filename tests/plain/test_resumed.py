@@ -38,7 +38,7 @@ def show(value):
     print(json.dumps([value]))
 
 if __name__ == "__main__":
-    alone = {{}} if current_run() else dict(n_workers=1, threads_per_worker=1, dashboard_address=None)
+    alone = {{}} if current_run() else dict(n_workers=1, threads_per_worker=1, processes=False, dashboard_address=None)
     client = distributed.Client(**alone)
 {body}
     client.close()

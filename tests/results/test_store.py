@@ -19,7 +19,7 @@ MISSING = object()
 
 
 def load(store, key):
-    found = store.load(key, {}, lambda receipt, attempt: receipt == b"receipt")
+    found = store.load(key, {}, lambda stored, attempt: stored == b"rests on")
     return found.value if found else MISSING
 
 
@@ -30,7 +30,7 @@ def key(number):
 def test_many_results_make_two_files(tmp_path):
     writer = Store(tmp_path, 1)
     for number in range(20_000):
-        writer.save(key(number), number, {}, b"receipt")
+        writer.save(key(number), number, {}, b"rests on")
     assert len(list(tmp_path.iterdir())) == 2
     assert load(Store(tmp_path, 2), key(19_999)) == 19_999
 
@@ -40,7 +40,7 @@ def test_a_large_array_is_not_copied(tmp_path, order):
     array = np.ones((4096, 2048), order=order)
     tracemalloc.start()
     try:
-        Store(tmp_path, 1).save(key(0), {"weights": array}, {}, b"receipt")
+        Store(tmp_path, 1).save(key(0), {"weights": array}, {}, b"rests on")
         saving = tracemalloc.get_traced_memory()[1]
         loaded = load(Store(tmp_path, 2), key(0))["weights"]
         loading = tracemalloc.get_traced_memory()[1]
@@ -57,7 +57,7 @@ def test_damage_is_a_miss_and_spares_the_other_entries(tmp_path_factory, suffix,
     directory = tmp_path_factory.mktemp("results")
     writer = Store(directory, 1)
     for number in range(5):
-        writer.save(key(number * 10), f"result {number}", {}, b"receipt")
+        writer.save(key(number * 10), f"result {number}", {}, b"rests on")
     (path,) = directory.glob(f"*.{suffix}")
     content = bytearray(path.read_bytes())
     position = int(place * len(content))
@@ -68,20 +68,20 @@ def test_damage_is_a_miss_and_spares_the_other_entries(tmp_path_factory, suffix,
     missed = range(damaged, 5 if truncate else damaged + 1)
     expected = [MISSING if number in missed else f"result {number}" for number in range(5)]
     assert [load(reader, key(number * 10)) for number in range(5)] == expected
-    reader.save(key(damaged * 10), "again", {}, b"receipt")
+    reader.save(key(damaged * 10), "again", {}, b"rests on")
     assert load(Store(directory, 3), key(damaged * 10)) == "again"
 
 
 def test_a_result_that_cannot_be_pickled_spoils_no_other(tmp_path):
     writer = Store(tmp_path, 1)
     with pytest.raises(TypeError):
-        writer.save(key(0), [bytes(10**6), (n for n in ())], {}, b"receipt")
-    writer.save(key(1), None, {}, b"receipt")
+        writer.save(key(0), [bytes(10**6), (n for n in ())], {}, b"rests on")
+    writer.save(key(1), None, {}, b"rests on")
     reader = Store(tmp_path, 2)
     assert (load(reader, key(0)), load(reader, key(1))) == (MISSING, None)
 
 
-def test_results_with_receipts_that_were_stored_earlier_are_reused(run, monkeypatch):
+def test_results_with_dependencies_that_were_stored_earlier_are_reused(run, monkeypatch):
     """Their project was the root folder, so only its copy is here."""
     shutil.copytree(ROOT / "tests/fixtures/results-with-receipts", run.folder.results / "saved")
     tree, source = (

@@ -36,22 +36,18 @@ def warm(block):
     return block + 1
 
 
-def to_zarr(size):
+def warmed():
     heat = xr.open_zarr("input.zarr", consolidated=False).heat
-    warmed = heat.copy(data=heat.data.map_blocks(warm, meta=heat.data._meta))
-    warmed.to_dataset().to_zarr("output.zarr", mode="w", consolidated=False)
+    return heat.copy(data=heat.data.map_blocks(warm, meta=heat.data._meta))
+
+
+def to_zarr(size):
+    warmed().to_dataset().to_zarr("output.zarr", mode="w", consolidated=False)
     return float(xr.open_zarr("output.zarr", chunks=None, consolidated=False).heat.values.sum())
 
 
-def warm_for_netcdf(block):
-    pace("to_netcdf", int(block[0, 0]))
-    return block + 1
-
-
 def to_netcdf(size):
-    heat = xr.open_zarr("input.zarr", consolidated=False).heat
-    warmed = heat.copy(data=heat.data.map_blocks(warm_for_netcdf, meta=heat.data._meta))
-    warmed.drop_encoding().to_netcdf("output.nc", engine="netcdf4")
+    warmed().drop_encoding().to_netcdf("output.nc", engine="netcdf4")
     return float(xr.load_dataarray("output.nc").values.sum())
 
 

@@ -132,7 +132,7 @@ class Conditions:
                 return True
         if "sources" not in last.results:
             return self._differs(last, "code")
-        # A settings file that the run itself wrote is its output. A call that reads one has it in its receipt.
+        # A settings file that the run itself wrote is its output. A call that reads one has it among its dependencies.
         settings = [path for path in self._live if not path.endswith(CODE)]
         is_edited = any(
             self._past.is_after_end(last.attempt, stamps.dates(path).changed) for path in settings

@@ -71,8 +71,9 @@ class Handles:
         self._places, self._modules = places, modules
         # Those through which something can be changed.
         self._writable: set[Handle] = set()
+        self._readable: dict[Handle, FileEntry] = {}
 
-    def left_by(self, watch: Watch) -> list[FileEntry]:
+    def left_by(self, watch: Watch, only_readable: bool = False) -> list[FileEntry]:
         """Notes what it left open. Returns the files that can still be read."""
         opened = {
             path: touch
@@ -93,8 +94,14 @@ class Handles:
         # By last part and by date, since the kernel names a file by its real path.
         spellings = {os.path.basename(path): path for path in opened}
         by_date = {touch.first.changed: path for path, touch in opened.items()}
-        readable = []
+        readable = {}
         for handle in handles:
+            if (
+                only_readable
+                and handle.can_write
+                and (handle.name == CONNECTION or not handle.flags & os.O_RDWR)
+            ):
+                continue
             if handle.name == CONNECTION:
                 self._writable |= {handle} if handle.inode in watch.sockets else set()
                 continue
@@ -105,14 +112,15 @@ class Handles:
             )
             if not path or self._is_anothers(handle, path, watch):
                 continue
-            if handle.can_write:
+            if handle.can_write and not only_readable:
                 self._writable |= set() if self._turns_out_anothers(handle, path, watch) else {handle}
-            elif not handle.flags & os.O_NONBLOCK and opened[path].has(Kind.READ):
+            elif not handle.flags & os.O_NONBLOCK and opened[path].last_read:
                 stamp = stamps.stamp(path)
-                readable.append(
-                    FileEntry(self._places.stored_name(self._places.live_name(path)), Use.READ, stamp)
-                )
-        return readable
+                name = self._places.stored_name(self._places.live_name(path))
+                readable[handle] = FileEntry(name, Use.READ, stamp)
+        with watching.lock:
+            self._readable = self._readable | readable
+        return list(readable.values())
 
     @staticmethod
     def _is_anothers(handle: Handle, path: str, watch: Watch) -> bool:
@@ -131,6 +139,14 @@ class Handles:
         time.sleep(_TIME_TO_REPORT)
         watching.catch_up()
         return self._is_anothers(handle, path, watch) or handle not in {*_descriptors(), *_shared_maps()}
+
+    def readable(self) -> list[FileEntry]:
+        """The files that have been open at some moment since this was last asked."""
+        with watching.lock:
+            found = self._readable
+            still_open = set(_descriptors()) if found and not watching.running() else found
+            self._readable = {handle: entry for handle, entry in found.items() if handle in still_open}
+        return list(found.values())
 
     def writable(self) -> list[Handle]:
         """Those that are still open."""

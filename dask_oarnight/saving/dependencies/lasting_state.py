@@ -58,7 +58,6 @@ class Reach(NamedTuple):
 NO_REACH = Reach()
 
 
-@functools.cache
 def _is_library(package: str) -> bool:
     """Without importing it."""
     if package in sys.modules or code.is_standard(package):
@@ -207,7 +206,7 @@ class StateWatch:
 class _Thread(threading.local):
     watches: tuple[StateWatch, ...] = ()
     imports_under_way = 0
-    has_imported_users_module = False
+    has_imported_state = False
 
 
 _thread = _Thread()
@@ -221,13 +220,14 @@ def _follow_imports() -> None:
         if not _thread.watches:
             return stock(loader, module)
         _thread.imports_under_way += 1
-        _thread.has_imported_users_module |= not code.is_library_file(os.fsdecode(loader.path))
+        is_users = not code.is_library_file(os.fsdecode(loader.path))
+        _thread.has_imported_state |= is_users or trust.may_keep_files(loader.name)
         try:
             stock(loader, module)
         finally:
             _thread.imports_under_way -= 1
-        if not _thread.imports_under_way and _thread.has_imported_users_module:
-            _thread.has_imported_users_module = False
+        if not _thread.imports_under_way and _thread.has_imported_state:
+            _thread.has_imported_state = False
             _note_import()
         return None
 

@@ -60,13 +60,14 @@ class Witness:
             listener(done)
         self.modules.add_libraries(done)
         self.in_code.blindness = self.in_code.blindness or done.blindness
-        # The script's own open files are its own business.
+        # What the script writes through its own handles is its own business.
+        self.in_handles.add(self.handles.left_by(done, only_readable=not self.is_worker))
         if self.is_worker:
-            self.in_handles.add(self.handles.left_by(done))
             self.in_libraries.blindness = self.in_libraries.blindness or done.blindness
         for path, touch in done.files.items():
-            if touch.has(Kind.READ, Kind.UPDATE) and not self.modules.is_installed(path):
-                self._undigested.files[path] = touch
+            if touch.last_read and not self.modules.is_installed(path):
+                self._undigested.files.pop(path, None)
+                self._undigested.add_file(touch.last_read._replace(kind=Kind.READ), is_shared=False)
 
     def settle_outside(self) -> None:
         """Digesting a script's files is dear, so it waits until some call may have cached them."""
@@ -146,6 +147,10 @@ class Observation:
         if not self._is_vouched:
             self._require_no_effect(effect)
         self._require_no_open_handle(found)
+        if self._is_vouched:
+            # A lazy dataset's key holds only its file's name.
+            own = {entry.path for entry in found.files}
+            found.files += [entry for entry in witness.handles.readable() if entry.path not in own]
         found.inherited = self._inherited()
         self._add_variables(found)
         found.modules = (witness.modules.record(),)
@@ -194,28 +199,33 @@ class Observation:
 
     def _inherited(self) -> tuple[str, ...]:
         witness, reach = self._witness, self._reach
-        sources = [witness.in_handles]
-        if reach != NO_REACH:
-            # A key holds the globals themselves, so only what they hide can be stale.
-            if reach.has_cache or reach.has_hidden_state or not self._is_vouched:
-                sources.append(witness.in_code)
-            if reach.has_unknown_library:
-                sources.append(witness.in_libraries)
-        is_whole_environment = self.watch.environment_copies or self.watch.programs
-        if variables.derived and (
-            is_whole_environment or not variables.derived.isdisjoint(self.watch.variables)
-        ):
-            sources = [witness.in_handles, witness.in_code, witness.in_libraries]
-        if witness.in_code in sources or (witness.is_worker and len(sources) > 1):
-            witness.settle_outside()
-        for other in witness.observations.copy() if len(sources) > 1 else ():
-            other._bequeath()
+        caches = []
+        # A key holds the globals themselves, so only what they hide can be stale.
+        if reach.has_cache or reach.has_hidden_state or (reach != NO_REACH and not self._is_vouched):
+            caches.append(witness.in_code)
+        if reach.has_unknown_library:
+            caches.append(witness.in_libraries)
+        if self._reads_derived_variable():
+            caches = [witness.in_code, witness.in_libraries]
+        if caches:
+            if witness.is_worker or witness.in_code in caches:
+                witness.settle_outside()
+            for other in witness.observations.copy():
+                other._bequeath()
+            self.watch.variables.update(witness.cached_variables)
+        sources = [witness.in_handles, *caches]
         for source in sources:
             if source.blindness:
                 raise CannotCheck(f"it may use a cache of earlier work that went unseen: {source.blindness}")
-        if len(sources) > 1:
-            self.watch.variables.update(witness.cached_variables)
-        return tuple(name for source in sources if (name := source.record()))
+        return tuple(
+            name for source in (caches if self._is_vouched else sources) if (name := source.record())
+        )
+
+    def _reads_derived_variable(self) -> bool:
+        is_whole_environment = self.watch.environment_copies or self.watch.programs
+        return bool(
+            variables.derived if is_whole_environment else variables.derived & self.watch.variables.keys()
+        )
 
     def _variables_read(self) -> set[str]:
         """To copy the environment reads each variable once."""

@@ -1,6 +1,7 @@
 """Whether what a result rests on still holds."""
 
 import os
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from dask_oarnight.saving.dependencies.places import Places
 from dask_oarnight.saving.dependencies.stored import Dependencies, FileEntry, FolderEntry, SharedLists, Use
 
 _STAGED_USES = (Use.STAGED, Use.STAGED_LOG, Use.STAGED_UNSEEN)
+# Inherited lists can be long, so they are looked at again only after so many times what a look costs.
+_PATIENCE = 20
 Entry = FileEntry | FolderEntry
 
 
@@ -28,6 +31,7 @@ class Validity:
         self.older = OlderResults(places, past, self.modules)
         # For each inherited list, the entries that did not hold at the first look, with those of the lists before.
         self._doubts: dict[str | None, tuple[Entry, ...]] = {None: ()}
+        self._doubts_expire = 0.0
 
     def objection(self, found: Dependencies, attempt: int, directory: str | None = None) -> str | None:
         """Why a result that ``attempt`` saved cannot be used, as far as files and code tell.
@@ -93,17 +97,22 @@ class Validity:
         return changed == entry.stamp.changed or self.past.is_during_an_attempt(changed)
 
     def _stale_inheritance(self, found: Dependencies, attempt: int) -> Entry | None:
+        began = time.monotonic()
+        if began > self._doubts_expire:
+            self._doubts, self._doubts_expire = {None: ()}, began
+        known = len(self._doubts)
         doubts = [entry for name in found.inherited for entry in self._doubts_of(name)]
+        if len(self._doubts) > known:
+            self._doubts_expire += (time.monotonic() - began) * _PATIENCE
         if not doubts:
             return None
         own = {file.path for file in found.files} | {folder.path for folder in found.folders}
         return next((e for e in doubts if e.path not in own and self._is_stale(e, attempt)), None)
 
     def _doubts_of(self, name: str) -> Sequence[Entry]:
-        """A file that changes later in this attempt would be stale in a cache under plain Dask too."""
-        unseen: list[str] = []
+        doubts, unseen = self._doubts, []
         before: str | None = name
-        while before and before not in self._doubts:
+        while before and before not in doubts:
             unseen.append(before)
             before = self.lists.get(before)["before"]
         for own in reversed(unseen):
@@ -113,16 +122,17 @@ class Validity:
                 *(FolderEntry(*folder) for folder in listed["folders"]),
             )
             new = tuple(entry for entry in entries if not self._holds(entry))
-            self._doubts[own] = self._doubts[listed["before"]] + new
-        return self._doubts[name]
+            doubts[own] = doubts[listed["before"]] + new
+        return doubts[name]
 
     def _is_stale(self, entry: Entry, attempt: int) -> bool:
-        """What that attempt went on to change or remove was one of its own steps, and no input."""
+        """What an earlier attempt went on to change or remove was one of its own steps, and no input."""
         try:
             date = os.stat(self.places.path_of(entry.path)).st_ctime_ns
         except OSError:
             return False
-        return self.past.attempt_at(date) != attempt and not self._holds(entry)
+        is_own_step = self.past.attempt_at(date) == attempt < self.past.attempt
+        return not is_own_step and not self._holds(entry)
 
     def _is_safe(self, file: FileEntry, attempt: int) -> bool:
         """Whether a file for ``stage_out`` has come home, or is on this node and yet to."""

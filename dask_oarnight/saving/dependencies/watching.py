@@ -7,7 +7,6 @@ charged to every call that is running, or else to ``outside``.
 import ctypes
 import os
 import threading
-import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -41,12 +40,14 @@ _SYSTEM_SOCKETS = (
 class Touch:
     """What a call did with one path. ``first`` has the state in which it found it."""
 
-    __slots__ = ("_before_probe", "_last", "first", "is_shared", "kinds")
+    __slots__ = ("_before_probe", "_last", "first", "is_shared", "kinds", "last_read")
 
     def __init__(self, first: Record) -> None:
         self.first = first
         # A bit for each kind.
         self.kinds = self._before_probe = self._last = 0
+        # Also if it had written the file itself.
+        self.last_read: Record | None = None
         # It may have been another call's doing.
         self.is_shared = True
 
@@ -135,6 +136,8 @@ class Watch:
         if record.kind == Kind.REPLACE and record.number:
             self.moved_folders.add(path)
         touch.add(record.kind)
+        if record.kind in (Kind.READ, Kind.UPDATE):
+            touch.last_read = record
         touch.is_shared &= is_shared
 
 
@@ -185,8 +188,9 @@ class _Sorter:
             threading.Thread(target=self._drain_forever, name="oarnight-observer", daemon=True).start()
 
     def _drain_forever(self) -> None:
-        while True:
-            time.sleep(_PERIOD)
+        never = threading.Event()
+        # Unlike time.sleep, no program replaces it.
+        while not never.wait(_PERIOD):
             with lock:
                 self.drain()
 
@@ -292,8 +296,9 @@ class _Sorter:
     def close(self, watch: Watch) -> None:
         """A child that lives on is no call's from now on."""
         for start in (*self._awaited.values(), *self._spawning):
-            if watch in start.owners:
-                program = os.path.basename(start.program)
+            program = os.path.basename(start.program)
+            # ctypes asks it for the system's libraries, as many packages are imported.
+            if watch in start.owners and program != "ldconfig":
                 watch.blindness = f"it starts {program}, which is static, setuid, or has lost LD_PRELOAD"
             start.owners = tuple(other for other in start.owners if other is not watch)
         self._awaited = {pid: start for pid, start in self._awaited.items() if start.owners}

@@ -1,8 +1,8 @@
 """Saved results, laid out for NFS: each process appends to two files of its own, and reads the others'.
 
-``NAME.data`` holds records end to end: the length of a receipt, the receipt, then a pickle. ``NAME.index``
-holds one fixed-size entry for each: the key, the offset and length, and a checksum of key and record. The
-entry is written last. The first release's records are bare pickles, and its names lack the final ``.2``.
+``NAME.data`` holds records end to end: the length of the dependencies, those, then a pickle.
+``NAME.index`` holds one fixed-size entry for each: the key, the offset and length, and a checksum of key and record.
+The entry is written last. The first release's records are bare pickles, and its names lack the final ``.2``.
 """
 
 import hashlib
@@ -26,9 +26,9 @@ from dask_oarnight.runs.files import HOST, private_opener
 from dask_oarnight.saving.keys import generators, tensors
 
 _LENGTH = struct.Struct("<I")
-_WITH_RECEIPTS = ".2"
+_WITH_DEPENDENCIES = ".2"
 _BLOCK = 2**20
-# Small enough to be written in one go with their receipt.
+# Small enough to be written in one go with their dependencies.
 NUMBERS = (int, float, bool, type(None))
 # Looking for other processes' new results may take this share of the time.
 _REFRESH_SHARE = 0.001
@@ -43,7 +43,7 @@ class Found(NamedTuple):
     attempt: int
 
 
-# Given a record's receipt and attempt, whether the record may be used.
+# Given a record's dependencies and attempt, whether the record may be used.
 Check = Callable[[bytes, int], bool]
 
 
@@ -124,7 +124,7 @@ class Store:
 
     def __init__(self, directory: Path, attempt: int) -> None:
         self._directory = str(directory)
-        self._own = f"{attempt}-{HOST}-{os.urandom(4).hex()}{_WITH_RECEIPTS}"
+        self._own = f"{attempt}-{HOST}-{os.urandom(4).hex()}{_WITH_DEPENDENCIES}"
         self.has_first_release_records = False
         self._files: tuple[_Appended, _Appended] | None = None
         self._flushed = -float("inf")
@@ -165,12 +165,14 @@ class Store:
                 raise ValueError("wrong checksum")
             record: BinaryIO = io.BytesIO(block) if length <= _BLOCK else file
             record.seek(0 if length <= _BLOCK else offset)
-            receipt = b""
-            if name.endswith(_WITH_RECEIPTS):
-                receipt = record.read(*_LENGTH.unpack(record.read(_LENGTH.size)))
+            dependencies = b""
+            if name.endswith(_WITH_DEPENDENCIES):
+                dependencies = record.read(*_LENGTH.unpack(record.read(_LENGTH.size)))
             attempt = _attempt_of((name, entry))
             return (
-                Found(ResultUnpickler(record, classes).load(), attempt) if check(receipt, attempt) else None
+                Found(ResultUnpickler(record, classes).load(), attempt)
+                if check(dependencies, attempt)
+                else None
             )
 
     def _refresh(self) -> None:
@@ -189,7 +191,7 @@ class Store:
 
     def _read_index(self, name: str) -> None:
         known = self._read_up_to.get(name, 0)
-        self.has_first_release_records |= not name.endswith(_WITH_RECEIPTS)
+        self.has_first_release_records |= not name.endswith(_WITH_DEPENDENCIES)
         # Opening, unlike stat, makes NFS ask the server.
         with open(f"{self._directory}/{name}.index", "rb", buffering=0) as file:
             file.seek(known)
@@ -202,14 +204,14 @@ class Store:
     def _remember(self, name: str, entry: bytes) -> None:
         self._entries[entry[:32]] = (*self._entries.get(entry[:32], ()), (name, entry))
 
-    def save(self, key: bytes, result: Any, classes: Mapping[str, type], receipt: bytes) -> None:
+    def save(self, key: bytes, result: Any, classes: Mapping[str, type], dependencies: bytes) -> None:
         """Raises if the disk is full or the result cannot be pickled; later saves are not affected."""
         with self._writing:
             data, index = self._own_files()
             start, index_start = data.size, index.size
             try:
                 output = _Checksummed(data, key)
-                header = _LENGTH.pack(len(receipt)) + receipt
+                header = _LENGTH.pack(len(dependencies)) + dependencies
                 if type(result) in NUMBERS:
                     output.write(header + pickle.dumps(result, protocol=5))
                 else:

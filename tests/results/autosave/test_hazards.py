@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import ctypes.util
 import multiprocessing
 import os
 import random
@@ -24,6 +25,7 @@ import pytest
 from dask import delayed
 from support.attempts import script
 from support.autosave import Killed, Night
+from support.site import until
 
 from dask_oarnight import checkpointed, never_saved
 from dask_oarnight.night import checkpoint
@@ -165,7 +167,9 @@ def starts_an_unseen_process():
 
 def leaves_a_process_running():
     """It ends once the test has removed the file."""
-    child = subprocess.Popen(["sh", "-c", "echo; while [ -e input.txt ]; do :; done"], stdout=subprocess.PIPE)
+    child = subprocess.Popen(
+        ["sh", "-c", "echo; while [ -e input.txt ]; do sleep 0.05; done"], stdout=subprocess.PIPE
+    )
     return len(child.stdout.readline())
 
 
@@ -353,6 +357,17 @@ def flood():
         return sum(libc.access(name, 0) for _ in range(150_000))
 
 
+def test_a_child_that_never_stops_reporting_blocks_nothing(run):
+    with watching.Watch() as watch:
+        child = subprocess.Popen(
+            ["sh", "-c", "echo; while [ ! -e stop ]; do :; done"], stdout=subprocess.PIPE
+        )
+        child.stdout.readline()
+        until(lambda: str(run.home / "stop") in watch.files)
+    write("stop", "")
+    assert child.wait() == 0
+
+
 def test_a_lost_record_means_computing_again_and_the_next_task_is_seen(run):
     night = compute(run, delayed(flood)())
     assert "flood (1): it touches files faster, or more of them, than can be recorded" in night.explanations
@@ -480,3 +495,11 @@ def test_checking_a_database_drops_none_of_the_users_locks(run):
         compute(run, delayed(look_up)())
         result = subprocess.run([sys.executable, "-c", write_elsewhere], capture_output=True, text=True)
     assert "database is locked" in result.stderr
+
+
+def finds_a_library():
+    return ctypes.util.find_library("c")
+
+
+def test_asking_for_a_system_library_is_no_unseen_effect(run):
+    assert compute(run, delayed(finds_a_library)()).summary.saved == 1
