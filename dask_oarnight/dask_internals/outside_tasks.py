@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from contextvars import ContextVar
 from functools import wraps
 from typing import Any
 
@@ -18,6 +19,7 @@ from distributed import Client, Worker
 from dask_oarnight.dask_internals import _check, _has
 
 Around = Callable[[Any, Sequence[Any], Mapping[str, Any]], AbstractAsyncContextManager[None]]
+is_preloading = ContextVar("oarnight_is_preloading", default=False)
 _CONNECT_FOR_LOOPS = ("tornado.iostream", "asyncio.selector_events")
 _NOTHING_REUSED = "no task's saved result is reused"
 
@@ -48,11 +50,13 @@ def follow(worker: Worker, around: Around) -> bool:
         stock = preload.start
 
         async def start() -> None:
-            if set_up := getattr(preload.module, "dask_setup", None):
+            set_up = getattr(preload.module, "dask_setup", None)
+            token = is_preloading.set(True)
+            try:
                 async with around(getattr(set_up, "callback", set_up), preload.argv, {}):
                     await stock()
-            else:
-                await stock()
+            finally:
+                is_preloading.reset(token)
 
         return start
 

@@ -3,7 +3,7 @@
 import builtins
 import os
 import sys
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
@@ -51,7 +51,9 @@ def _follow_set_up(worker: Worker, witness: Witness, tells_scheduler: bool) -> N
         with ExitStack() as stack:
             # If it cannot be hashed, its digest is random, and nothing that follows is reused.
             with view.suspended(), suppress(Exception):
-                state.add_set_up(code, args, kwargs)
+                # A preload is the same in each attempt, and so is what it registers. What it leaves is watched.
+                if not outside_tasks.is_preloading.get():
+                    state.add_set_up(code, args, kwargs)
                 stack.enter_context(StateWatch(state, (code, args, kwargs), SET_UP))
             stack.callback(variables.is_set_up.reset, variables.is_set_up.set(True))
             yield
@@ -64,7 +66,10 @@ def _follow_set_up(worker: Worker, witness: Witness, tells_scheduler: bool) -> N
         state.set_up = os.urandom(8).hex()
 
 
-def _users_plugins(worker: Worker) -> dict[str, object]:
+def _users_plugins(worker: Worker, names: Collection[str] | None) -> dict[str, object]:
+    """Many count tasks as they go, so they matter only to code that asks for them."""
+    if names is not None and "plugins" not in names:
+        return {}
     plugins = (
         plugin
         for plugin in worker.plugins.values()

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -83,8 +83,8 @@ class LastingState:
     def __init__(self) -> None:
         self.set_up = ""
         self.has_run_a_task = False
-        # Each gives, by label, things that any code may have put somewhere.
-        self.holders: list[Callable[[], Mapping[str, object]]] = []
+        # Each gives, by label, things that any code may have put somewhere. It is told the names in the code that asks.
+        self.holders: list[Callable[[Collection[str] | None], Mapping[str, object]]] = []
         self.watches: set[StateWatch] = set()
         self.as_imported: dict[str, str] = {}
         self.latest: dict[str, str] = {}
@@ -96,7 +96,7 @@ class LastingState:
         """Those that it does not have yet."""
         usual = set(vars(owner))
 
-        def new_attributes() -> dict[str, object]:
+        def new_attributes(_: object) -> dict[str, object]:
             added = ((name, value) for name, value in vars(owner).copy().items() if name not in usual)
             return {f"{title}.{name}": value for name, value in added if not trust.is_dasks_machinery(value)}
 
@@ -146,8 +146,12 @@ class StateWatch:
         reaches_holders = self._author == SET_UP or (
             earlier and not _HOLDER_NAMES.isdisjoint(earlier.parts.names)
         )
+        names = earlier.parts.names if earlier and self._author != SET_UP else None
         held = {
-            label: value for holder in state.holders if reaches_holders for label, value in holder().items()
+            label: value
+            for holder in state.holders
+            if reaches_holders
+            for label, value in holder(names).items()
         }
         self._fingerprint = now = Fingerprint(tuple, self._roots, {}, earlier, beside=held)
         if not reaches_holders and not _HOLDER_NAMES.isdisjoint(now.parts.names):
