@@ -68,7 +68,6 @@ def test_a_folder_that_the_loader_cannot_spell(tmp_path):
 
 SCRIPT = """
     import os
-import re
     from dask_oarnight import checkpointed, current_run
     import gate
 

@@ -139,11 +139,14 @@ def play(client, seed, attempt, is_last):
         elif kind in ("global", "client.run", "variable"):
             told.append((f"state {own}", value := chance.choice(["same", "same", token()])))
             client.gather(futures)
+            one_worker = {"workers": [min(client.nthreads())], "pure": False}
             if kind == "global":
-                client.submit(set_state, own, value, pure=False).result()
+                client.submit(set_state, own, value, **one_worker).result()
             else:
                 client.run(*((set_variable, value) if kind == "variable" else (set_state, own, value)))
-            future = client.submit(step if kind == "variable" else use_state, kind, own, *before, pure=False)
+            future = client.submit(
+                step if kind == "variable" else use_state, kind, own, *before, **one_worker
+            )
             future.result()
         elif kind == "skips":
             replicates(client, folder, 3 if is_last else attempt)
