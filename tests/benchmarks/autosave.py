@@ -101,7 +101,7 @@ def kill_job(folder):
     """All of its processes at once, as at the end of a walltime."""
     processes = psutil.process_iter(["cmdline"])
     (supervisor,) = (
-        p for p in processes if "supervise" in p.info["cmdline"] and str(folder) in p.info["cmdline"]
+        p for p in processes if {"supervise", str(folder)} <= set(p.info["cmdline"] or ())
     )
     for process in (supervisor, *supervisor.children(recursive=True)):
         process.kill()

@@ -9,19 +9,20 @@ from dask_oarnight.saving.store.records import Journal
 WORKLOADS = ["to_zarr", "groupby", "to_parquet", "tree", "mapping", "loop", "search"]
 # A job has time for two pieces of each workload, however fast the machine is.
 PACE = """
-    import os, threading, time
+    import posix, threading, time
     from distributed import secede
     import gate
 
     def pace(workload, number):
-        if number >= 2 * int(os.environ["OARNIGHT_ATTEMPT"]):
+        # Through os.environ, the result would rest on the attempt's number.
+        if number >= 2 * int(posix.environ[b"OARNIGHT_ATTEMPT"]):
             secede()
             threading.Event().wait()
         time.sleep(0.2)  # The work, which is then worth storing.
         gate.tally("done", f"{workload} {number}")
 """
 SCRIPT = f"""
-    import json, os, time
+    import json, os, shutil, time
     from concurrent.futures import ThreadPoolExecutor
     from distributed import Client
     import workloads
@@ -37,6 +38,9 @@ SCRIPT = f"""
 
     if not os.path.exists("input.zarr"):
         workloads.prepare(6)
+    # While one thread wipes its output, another's graph would count as having looked at it.
+    for output in ("output.zarr", "output.parquet"):
+        shutil.rmtree(output, ignore_errors=True)
     with Client() as client, ThreadPoolExecutor(7) as threads:
         print(json.dumps(list(threads.map(compute, {WORKLOADS}))))
 """
@@ -50,11 +54,11 @@ def test_seven_kinds_of_computation_finish_over_three_jobs_and_repeat_no_work(oa
     folder = oar.folder(run)
 
     def journalled():
-        """The pieces of work whose receipt shows their line in the tally."""
+        """The pieces of work whose record shows their line in the tally."""
         records = (
             record for directory in folder.all_autosaved() for record in Journal(directory).read().values()
         )
-        return sum('"appended"' in record.receipt for record in records)
+        return sum('"appended"' in record.dependencies for record in records)
 
     def account():
         return oar.oarnight("status", run).stdout
