@@ -100,9 +100,7 @@ def new_site():
 def kill_job(folder):
     """All of its processes at once, as at the end of a walltime."""
     processes = psutil.process_iter(["cmdline"])
-    (supervisor,) = (
-        p for p in processes if {"supervise", str(folder)} <= set(p.info["cmdline"] or ())
-    )
+    (supervisor,) = (p for p in processes if {"supervise", str(folder)} <= set(p.info["cmdline"] or ()))
     for process in (supervisor, *supervisor.children(recursive=True)):
         process.kill()
 
