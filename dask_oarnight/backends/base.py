@@ -79,6 +79,8 @@ class Window:
     # Whether the site's own rule for night jobs describes this window.
     site_night: bool = False
     excluded: tuple[str, ...] = ()
+    # How it was fitted to the site's limits, for the receipt.
+    notes: tuple[str, ...] = ()
 
     @property
     def nodes(self) -> int:

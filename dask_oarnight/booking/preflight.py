@@ -19,7 +19,7 @@ from dask_oarnight.errors import BadInput
 from dask_oarnight.freezing import frozen_data
 from dask_oarnight.freezing.program import Program
 from dask_oarnight.freezing.selection import CONFIG, settings_at_hand
-from dask_oarnight.options import variables
+from dask_oarnight.options import config, variables
 from dask_oarnight.options.config import Resolved
 from dask_oarnight.options.request import STOCK_WORKER, Request
 
@@ -27,6 +27,16 @@ _OUR_WORKER_OPTIONS = {"--nworkers": "processes", "--nprocs": "processes", "--na
 _OUR_SCHEDULER_OPTIONS = ("security", "protocol", "loop", "scheduler_file")
 _WORD = re.compile(r"""[^\s\0='"\\\[\]<>|&;,()]+""")
 _MOST_SEARCHED = 10**6
+
+
+def resolve(keywords: Mapping[str, object], config_name: str | None = None) -> Resolved:
+    """As ``config.resolve``, for a booking."""
+    return config.resolve(keywords, config_name)
+
+
+def for_program(resolved: Resolved, program: Program) -> Resolved:
+    """With the options that follow from the kind of program."""
+    return resolved
 
 
 def parse_script(path: str) -> ast.Module:

@@ -192,3 +192,8 @@ def parse_option(name: str, value: Any, origin: str | None = None) -> Any:
     except (ValueError, OverflowError, RecursionError):
         # Python will not even print a number of several thousand digits.
         raise BadInput(f"{origin or name}: its value is out of range. Give a smaller one.") from None
+
+
+def hint_for(name: str) -> str:
+    """What to add to the news that there is no such option."""
+    return text.suggestion(name, OPTIONS)

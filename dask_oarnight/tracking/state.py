@@ -46,6 +46,12 @@ class RunState:
     def status(self) -> Status:
         return self.history.status
 
+    @property
+    def reason(self) -> str | None:
+        """Why the run is in its state. For a job that waits, the batch system tells."""
+        is_waiting = self.status is Status.BOOKED and self.job and self.job.phase == "waiting"
+        return self.history.reason or (self.job.reason if self.job and is_waiting else None) or None
+
     @cached_property
     def changes(self) -> list[str]:
         """What is no longer as it was booked, while the run waits."""
@@ -100,7 +106,7 @@ class RunState:
         return {
             **{key: getattr(folder.record, key) for key in ("id", "name", "experiment", "site", "backend")},
             "status": history.status,
-            "reason": history.reason,
+            "reason": self.reason,
             "exit_code": history.exit_code,
             "directory": str(folder),
             "arguments": folder.arguments,
