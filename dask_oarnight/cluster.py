@@ -21,6 +21,7 @@ from distributed.deploy.spec import ProcessInterface, SpecCluster
 from distributed.utils import Logs, NoOpAwaitable
 
 from dask_oarnight import by_day, dask_internals, text
+from dask_oarnight.booking import preflight
 from dask_oarnight.booking.booker import job_name
 from dask_oarnight.booking.submission import Preview
 from dask_oarnight.errors import BadInput, OARNightError, Refused, without_inner_frames
@@ -94,7 +95,7 @@ def _booking_options(job_cls: type, options: dict[str, Any]) -> config.Resolved:
     if options.get("after"):
         options["after"] = by_day.run_ids(options["after"])
     section = options.pop("config_name", None)
-    return config.resolve(options, None if section == config.SECTION else section)
+    return preflight.resolve(options, None if section == config.SECTION else section)
 
 
 class OARNightCluster(JobQueueCluster):

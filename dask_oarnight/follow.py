@@ -181,7 +181,7 @@ def exit_status(state: RunState) -> int:
 
 def verdict(state: RunState) -> str:
     folder, history = state.folder, state.history
-    status = f"Run {folder.id} is {state.status}. {history.reason or ''}".strip()
+    status = f"Run {folder.id} is {state.status}. {state.reason or ''}".strip()
     lines = (status, WorkLeft.of(folder, history.current), next_line(folder, history))
     return text.printable("\n".join(str(line) for line in lines if line))
 

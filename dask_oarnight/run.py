@@ -107,7 +107,7 @@ class Run:
             state = self._control.glance()
             raise NoResult(
                 f"Run {self.id} is a script, and only a function has a value. Use wait() and logs(). "
-                f"It is {state.status}. {state.history.reason or ''}".strip()
+                f"It is {state.status}. {state.reason or ''}".strip()
             )
         while True:
             self.wait(timeout)
@@ -182,7 +182,7 @@ def _reopen(directory: str) -> Run:
 def _summary(state: RunState) -> Iterator[tuple[str, str]]:
     folder, history = state.folder, state.history
     record, zone = folder.record, folder.zone
-    yield "Status", f"{state.status} {history.reason or ''}"
+    yield "Status", f"{state.status} {state.reason or ''}"
     if record.remote:
         yield "Site", f"{record.site}, as last seen: .status asks again"
     if record.after:

@@ -26,7 +26,7 @@ from dask_oarnight.planning.calendar import MORNING_MARGIN
 from dask_oarnight.planning.durations import HOUR
 from dask_oarnight.planning.reservation import When, parse_reservation
 from dask_oarnight.runs import launcher, predecessors
-from dask_oarnight.runs.events import ClusterChosen, Note, Queued, Submitting, Vanished
+from dask_oarnight.runs.events import ClusterChosen, Note, Queued, Submitting, Vanished, Withdrawn
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import History
 from dask_oarnight.runs.journal import Journal, set_room_aside
@@ -185,7 +185,18 @@ class Booker:
         return True
 
     def asked(self, history: History) -> When:
-        """The window that the current attempt is meant for."""
+        """The window that the current attempt is meant for. One that passed with no start is followed by the next."""
+        when, now = self._first_choice(history), int(time.time())
+        own = (event for event in history.events if event.attempt == history.current.number)
+        missed = [event.missed for event in own if isinstance(event, Withdrawn) and event.missed]
+        if not missed:
+            return when
+        if when.kind not in ("night", "weekend"):
+            return When("earliest", now)
+        alike = "tonight" if when.kind == "night" else "weekend"
+        return replace(self.finder.when(max(now, int(max(missed))), alike), or_later=True)
+
+    def _first_choice(self, history: History) -> When:
         calendar, now = self.finder.policy.calendar, int(time.time())
         resumed = history.current.resumed
         if resumed and resumed.reservation:
@@ -364,6 +375,7 @@ class Booker:
                 self._journal.record(replace(queued, time=time.time(), reason=str(error), in_doubt=False))
             raise
         self._journal.record(sent.accepted(job_id))
+        self.notes += window.notes
         for note in choice.notes:
             self._journal.record(Note(attempt=number, text=note))
         self._attach_hook(job, job_id, number)

@@ -120,7 +120,7 @@ class LocalSubmission:
         self.dask_settings = config.distributed_settings()
         if around := backends.around_job(resolved.request.job):
             resolved = replace(resolved, request=replace(resolved.request, backend=around))
-        resolved = for_this_machine(resolved)
+        resolved = preflight.for_program(for_this_machine(resolved), program)
         self.notes = preflight.check_script(program, is_running)
         finder, notes = open_finder(preflight.check_request(resolved.request), not resolved.request.dry_run)
         self.finder, self.request = finder, (request := finder.request)
@@ -165,7 +165,7 @@ class LocalSubmission:
         remarks += [
             f"epilogue: {line}" for lines in request.job_script_epilogue for line in lines.splitlines()
         ]
-        remarks += [f"note: {note}" for note in self.notes]
+        remarks += [f"note: {note}" for note in (*self.notes, *window.notes)]
         remarks += [f"warning: {mistake}" for mistake in self.mistakes]
         lines = [header, *(f"# {text.printable(' '.join(remark.splitlines()))}" for remark in remarks)]
         script = "\n".join([*lines, f"exec {text.shell_line(job.command)}", ""])

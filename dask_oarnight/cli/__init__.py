@@ -51,12 +51,31 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.NoSuchOption as error:
+            raise _with_hint(error) from None
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(1)
         except (OARNightError, OSError) as error:
             click.echo(f"oarnight: {text.printable(str(error))}", err=True)
             ctx.exit(2 if isinstance(error, BadInput) else 1)
+
+
+def _with_hint(error: click.NoSuchOption) -> click.UsageError:
+    """A command that takes the booking's options also knows what other tools call them."""
+    from dask_oarnight.options.request import OPTIONS, hint_for
+
+    flags = (
+        {flag for parameter in error.ctx.command.params for flag in parameter.opts} if error.ctx else set()
+    )
+    name = error.option_name.lstrip("-").replace("-", "_")
+    is_misspelt = any(flag.lstrip("-").replace("-", "_") not in OPTIONS for flag in error.possibilities or ())
+    if "--max-attempts" not in flags or is_misspelt:
+        return error
+    hint = hint_for(name)
+    for option in OPTIONS:
+        hint = hint.replace(f"'{option}'", f"'--{option.replace('_', '-')}'")
+    return click.UsageError(f"No such option: {error.option_name}.{hint}", error.ctx)
 
 
 def show_batch_commands(context: click.Context, _: click.Parameter, verbose: bool) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from dask_oarnight.booking import chains
+from dask_oarnight.booking import chains, preflight
 from dask_oarnight.booking.submission import LocalSubmission, open_finder
 from dask_oarnight.cli.common import command, json_option, print_json, request_options, say, warn
 from dask_oarnight.errors import NoRoom
@@ -21,12 +21,12 @@ from dask_oarnight.sites.catalog import open_run
 @command(context_settings={"allow_interspersed_args": False})
 @request_options()
 @json_option
-@click.argument("script", type=click.Path())
+@click.argument("script", metavar="PROGRAM", type=click.Path())
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def submit(state: Path, as_json: bool, script: str, args: tuple[str, ...], **options: Any) -> None:
     """Book nodes for a script, in which a bare Client() finds them.
 
-    Options come before SCRIPT; what follows it is the script's own.
+    PROGRAM may also be a shell script or any executable. Options come before it; what follows is its own.
 
     \b
     Examples:
@@ -35,7 +35,7 @@ def submit(state: Path, as_json: bool, script: str, args: tuple[str, ...], **opt
       oarnight submit --backend local --reservation now --wait experiment.py
     """
     with chains.noting_refusal(state, options["name"] or Path(script).stem, options["dry_run"]):
-        resolved = config.resolve(options | {"state_directory": state})
+        resolved = preflight.resolve(options | {"state_directory": state})
         carry_out(dispatch.apply(resolved, Program.of_script(script, args)), as_json)
 
 

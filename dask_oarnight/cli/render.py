@@ -115,7 +115,7 @@ def _squeeze(widths: list[int], width: int, rows: list[list[str]]) -> None:
 def remarks(states: Sequence[RunState], width: int, most: int = 5) -> Iterator[str]:
     """Why the newest runs that need attention do."""
     for state in states:
-        reason = state.history.reason if state.status is not Status.CANCELLED else None
+        reason = state.reason if state.status is not Status.CANCELLED else None
         if said := [words for words in (reason, *state.warnings) if words]:
             for words in said[:3]:
                 yield wrap(f"{state.folder.id}: {words}", width)
@@ -147,7 +147,7 @@ def wrap(words: str, width: int, indent: str = "") -> str:
 def story(state: RunState, width: int) -> Iterator[str]:
     folder, history = state.folder, state.history
     record = folder.record
-    yield wrap(f"Run {folder.id} ({record.name}) is {state.status}. {history.reason or ''}", width)
+    yield wrap(f"Run {folder.id} ({record.name}) is {state.status}. {state.reason or ''}", width)
     asked = text.moment(record.created, folder.zone)
     yield wrap(f"Experiment {record.experiment}, submitted {asked} at {record.site}", width, "  ")
     if folder.arguments:

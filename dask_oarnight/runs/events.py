@@ -125,6 +125,8 @@ class Withdrawn(Event, kind="withdrawn"):
     """That job was taken back before it ran, as if it had never been booked."""
 
     job_id: str
+    # If it was taken back because its window passed with no start: the end of that window.
+    missed: float | None = None
 
 
 @dataclass(kw_only=True)
