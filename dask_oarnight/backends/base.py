@@ -1,6 +1,7 @@
 """What a batch system must offer."""
 
 import logging
+import math
 import os
 import pwd
 import re
@@ -8,9 +9,10 @@ import shlex
 import signal
 import subprocess
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import tzinfo
 from pathlib import Path
 from typing import Literal
 
@@ -30,6 +32,8 @@ SUBMISSION_PATIENCE = 5
 
 Phase = Literal["waiting", "running", "ended", "unknown"]
 StopCause = Literal["deleted", "pre-empted", "node failed"]
+# Changes to an environment. None removes a variable.
+Variables = dict[str, str | None]
 
 
 class Busy(NoRoom):
@@ -127,7 +131,10 @@ class Job:
     is_reservation: bool = False
     # For a job that has ended: what that means if its supervisor left no word.
     status: Status = Status.INTERRUPTED
+    # How it ended; or why it waits, if that is news.
     reason: str = ""
+    # It ended because its deadline came before its start.
+    found_no_room: bool = False
 
     @classmethod
     def unlisted(cls, job_id: str) -> "Job":
@@ -185,6 +192,8 @@ class InsideJob(ABC):
     warning_earliness = 5
     # What ``ask_to_stop`` sends.
     cancel_signal = CANCEL_SIGNAL
+    # How many seconds after its SIGTERM it kills a job, as a rule.
+    kill_delay = math.inf
 
     @abstractmethod
     def allocation(self) -> Allocation:
@@ -194,6 +203,18 @@ class InsideJob(ABC):
     def on_node(self, node: str, command: Sequence[str], request: Request) -> list[str]:
         """The command line that runs ``command`` on another of its nodes."""
 
+    def runs_on_frontend(self, request: Request) -> bool:
+        """Whether the job's command runs there, and the nodes are the user's alone to enter."""
+        return False
+
+    def for_the_script(self) -> Variables:
+        """So that the script's launchers see the job as a hand-written one's would."""
+        return {}
+
+    def for_tasks(self, node: str, cores: int, scratch: Path) -> Variables:
+        """So that a task's launchers stay on its node, with that many cores."""
+        return {}
+
     def is_node_fault(self, status: int, output: str) -> bool:
         """Whether a command from ``on_node`` failed because of that node, and not because of us."""
         return False
@@ -201,6 +222,10 @@ class InsideJob(ABC):
     def why_stopped(self, job_id: str) -> StopCause | None:
         """After a SIGTERM before the job's end. Never raises."""
         return None
+
+    def end_of_grace(self) -> float:
+        """Of a job that is being pre-empted: when it will be killed, or 0. Never raises."""
+        return 0
 
 
 class Backend(InsideJob):
@@ -227,6 +252,10 @@ class Backend(InsideJob):
     def settle(self, request: Request) -> tuple[Request, list[str]]:
         """The request with the site's own defaults filled in, and what the user should know of them."""
         return request, []
+
+    def fit(self, request: Request, window: Window, zone: tzinfo) -> Window:
+        """The window within the site's limits. Raises ``Refused`` if the job would be accepted, and never start."""
+        return window
 
     def fallbacks(self, refused: Submission, refusal: Refused) -> Iterable[Fallback]:
         """What to try instead, best first, where the site may have refused something that we added."""
@@ -355,6 +384,35 @@ def split_directives(directives: Iterable[str], prefix: str) -> list[tuple[str, 
                     f"job_extra_directives: {word!r} in {directive!r} belongs to no option. Quote it."
                 )
     return options
+
+
+def with_absolute_paths(request: Request, prefix: str, names: Collection[str]) -> Request:
+    """Our jobs start in the root folder, and those options of ``job_extra_directives`` mean the user's."""
+
+    def anchored(option: tuple[str, ...]) -> tuple[str, ...]:
+        if option[0] not in names or len(option) < 2 or re.match(r"[\w.-]+:/", option[1]):
+            return option
+        path = os.path.abspath(os.path.expanduser(option[1]))
+        if "%" not in (folder := os.path.dirname(path)) and not os.path.isdir(folder):
+            raise BadInput(f"job_extra_directives: {option[0]} needs the folder {folder}. Create it first.")
+        return option[0], path
+
+    def rewritten(directive: str) -> str:
+        if not any(word.startswith(tuple(names)) for word in directive.split()):
+            return directive
+        return shlex.join(
+            word for option in split_directives([directive], prefix) for word in anchored(option)
+        )
+
+    return replace(request, job_extra_directives=tuple(map(rewritten, request.job_extra_directives)))
+
+
+def apply(changes: Variables, environment: MutableMapping[str, str]) -> None:
+    for name, value in changes.items():
+        if value is None:
+            environment.pop(name, None)
+        else:
+            environment[name] = value
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from dask_oarnight import text
 from dask_oarnight.backends.base import Backend, Submission, booked_cores
 from dask_oarnight.errors import BackendDown, Refused
+from dask_oarnight.options.complaints import Complaints
 from dask_oarnight.options.request import Request
 from dask_oarnight.planning.slots import Availability, Host
 
@@ -42,11 +43,14 @@ class QueueingBackend(Backend):
     def hook_problem(self, hook: Sequence[str]) -> str | None:
         return None
 
-    def _refuse_what_only_oar_has(self, request: Request, way_to_select: str) -> None:
+    def _what_only_oar_has(self, request: Request, way_to_select: str) -> Complaints:
+        complaints = Complaints()
         if request.booking in ("reserve", "besteffort"):
-            raise Refused(
-                f"booking={request.booking!r} is not available on {self.title}. Leave booking out for a batch "
-                "job that is held to its window, and name the site's pre-emptible queue, if any, with queue."
+            complaints.add(
+                Refused(
+                    f"booking={request.booking!r} is not available on {self.title}. Leave booking out for a batch "
+                    "job that is held to its window, and name the site's pre-emptible queue, if any, with queue."
+                )
             )
         per_core = request.memory_per_core_property_name not in (None, "not_applicable")
         unavailable = {
@@ -59,7 +63,8 @@ class QueueingBackend(Backend):
         }
         for option, (given, way_out) in unavailable.items():
             if given:
-                raise Refused(f"{self.title} cannot honour {option}, which is for OAR. {way_out}")
+                complaints.add(Refused(f"{self.title} cannot honour {option}, which is for OAR. {way_out}"))
+        return complaints
 
     def _availability(self, machines: Iterable[Machine], excluded: Collection[str]) -> Availability:
         """Other jobs' limits say little about when they will end, so no node is taken to be booked."""
@@ -110,12 +115,19 @@ def without(machines: Iterable[Machine], excluded: Collection[str]) -> list[Mach
 
 def shortest_walltime(submission: Submission) -> int | None:
     """How far the batch system may shorten the job to fit it in. A walltime that the user gave stays."""
-    window = submission.window
-    return None if submission.request.walltime or not window.deadline else window.walltime // 2
+    return None if submission.request.walltime else submission.window.walltime // 2
 
 
 def hook_script(submission: Submission, job_id: str) -> str:
     return "exec " + text.shell_line([*(submission.hook or ()), job_id, submission.name, "END"])
+
+
+def output_notes(given: Iterable[Option], names: Collection[str]) -> list[str]:
+    return [
+        f"{option[-1]} gets the batch system's own messages, and the place of the run's logs."
+        for option in given
+        if option[0] in names
+    ][:1]
 
 
 def not_skipped(options: Iterable[Option], prefix: str, request: Request) -> list[Option]:

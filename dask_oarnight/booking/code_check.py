@@ -45,6 +45,8 @@ class Findings:
 
 
 def check(program: Program, request: Request) -> Findings:
+    if not program.is_python:
+        return Findings([], [])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python's remarks on the user's code are for the night's log.
         return _Check(program, request).run()

@@ -47,6 +47,19 @@ def check_shell(request: Request) -> None:
             _must_succeed([*shell, "-n", file.name], f"{option} is not valid shell")
 
 
+def check_shell_script(shell: str, path: str) -> list[str]:
+    """A script can change the shell's syntax as it runs, or end before data that follows it."""
+    try:
+        _must_succeed([shell, "-n", path], f"{path} is not valid shell")
+    except BadInput as error:
+        if re.search(
+            rb"\bshopt +-s|\bsetopt |\balias |^exit\b.*\n+[^\n]", Path(path).read_bytes(), re.MULTILINE
+        ):
+            return [str(error)]
+        raise
+    return []
+
+
 def check_python(request: Request, nodes_are_foreign: bool) -> list[str]:
     """Refuse an interpreter that is known not to work. Returns what could not be checked."""
     if not request.python and _TEMPORARY_ENVIRONMENT.search(sys.prefix):

@@ -6,20 +6,22 @@ import os
 import re
 import shlex
 import termios
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
-from dask_oarnight import text
-from dask_oarnight.booking import launch_checks
+from dask_oarnight import backends, text
+from dask_oarnight.booking import launch_checks, programs
 from dask_oarnight.booking.source_facts import called_name, input_line, shadows_input
 from dask_oarnight.errors import BadInput
-from dask_oarnight.freezing import frozen_data
+from dask_oarnight.freezing import executables, frozen_data
 from dask_oarnight.freezing.program import Program
 from dask_oarnight.freezing.selection import CONFIG, settings_at_hand
 from dask_oarnight.options import config, variables
+from dask_oarnight.options.complaints import Complaints
 from dask_oarnight.options.config import Resolved
 from dask_oarnight.options.request import STOCK_WORKER, Request
 
@@ -30,16 +32,27 @@ _MOST_SEARCHED = 10**6
 
 
 def resolve(keywords: Mapping[str, object], config_name: str | None = None) -> Resolved:
-    """As ``config.resolve``, for a booking."""
-    return config.resolve(keywords, config_name)
+    """As ``config.resolve``. If a keyword makes no sense, the message also says what is wrong with the others."""
+    try:
+        return config.resolve(keywords, config_name)
+    except BadInput as error:
+        complaints = Complaints()
+        complaints.add(error)
+        with complaints.gathering():
+            request = config.resolve(config.sound_keywords(keywords), config_name).request
+            check_request(request, complaints)
+        complaints.raise_any()
+        raise
 
 
 def for_program(resolved: Resolved, program: Program) -> Resolved:
-    """With the options that follow from the kind of program."""
-    return resolved
+    return programs.settle(resolved, program)
 
 
 def parse_script(path: str) -> ast.Module:
+    """Empty for a program that is not Python."""
+    if not executables.is_python(path):
+        return ast.Module([], [])
     try:
         source = Path(path).read_bytes()
     except OSError as error:
@@ -58,6 +71,8 @@ def parse_script(path: str) -> ast.Module:
 
 
 def check_script(program: Program, is_running: bool) -> list[str]:
+    if not program.is_python:
+        return programs.check(program)
     tree = parse_script(program.script)
     _check_siblings(
         tree, program.directory if program.function else os.path.dirname(program.script), {program.script}
@@ -136,40 +151,49 @@ def check_input() -> list[str]:
     return []
 
 
-def check_request(request: Request) -> Request:
-    """Refuse options that contradict each other or this machine. Paths come back absolute."""
+def check_request(request: Request, earlier: Complaints | None = None) -> Request:
+    """Refuse options that contradict each other or this machine, all in one message. Paths come back absolute."""
+    complaints = Complaints() if earlier is None else earlier
+    for words in _contradictions(request):
+        complaints.add(BadInput(words))
+    for check in (_check_dask_arguments, launch_checks.check_shell, _check_notifications):
+        with complaints.gathering():
+            check(request)
+    paths: dict[str, Any] = {}
+    for option in ("inputs", "stage_in", "freeze"):
+        with complaints.gathering():
+            paths[option] = _existing(option, getattr(request, option))
+    # Otherwise the back end has its say later.
+    if complaints and not request.site and not request.job:
+        backend = backends.load(backends.detect(request.backend, required=False), Path())
+        with complaints.gathering():
+            backend.check(request)
+    complaints.raise_any()
+    frozen_data.find(paths["freeze"], Path(request.state_directory or ""))
+    return replace(request, **paths)
+
+
+def _contradictions(request: Request) -> Iterator[str]:
     if request.cluster and request.nodes.by_cluster:
-        raise BadInput("nodes already names its clusters. Leave cluster out.")
+        yield "nodes already names its clusters. Leave cluster out."
     if request.processes and request.gpus and request.processes != request.gpus * request.workers_per_gpu:
-        raise BadInput(
-            "With gpus there is one worker per GPU, or as many as workers_per_gpu says. Leave processes out."
-        )
+        yield "With gpus there is one worker per GPU, or as many as workers_per_gpu says. Leave processes out."
     if request.workers_per_gpu > 1 and request.gpus is None:
-        raise BadInput("workers_per_gpu shares GPUs, but none is booked. Set gpus, or leave it out.")
+        yield "workers_per_gpu shares GPUs, but none is booked. Set gpus, or leave it out."
     if request.processes and request.cores and request.processes > request.cores:
-        raise BadInput(f"{request.processes} processes cannot share {request.cores} cores. Lower processes.")
+        yield f"{request.processes} processes cannot share {request.cores} cores. Lower processes."
     if request.protocol and request.security and not request.encryption:
-        raise BadInput("encryption=False chooses the protocol. Leave protocol out.")
-    if request.protocol and request.protocol.startswith("tls") != bool(request.security):
-        raise BadInput(
-            f"protocol={request.protocol!r} needs security={not request.security}. Set it, or drop protocol."
-        )
+        yield "encryption=False chooses the protocol. Leave protocol out."
+    elif request.protocol and request.protocol.startswith("tls") != bool(request.security):
+        yield f"protocol={request.protocol!r} needs security={not request.security}. Set it, or drop protocol."
     if "\n" in (request.state_directory or ""):
-        raise BadInput("The path of the state directory holds a line break. Set state_directory.")
+        yield "The path of the state directory holds a line break. Set state_directory."
     for ours in _OUR_SCHEDULER_OPTIONS:
         if ours in (request.scheduler_options or {}):
-            raise BadInput(f"scheduler_options: the run sets {ours!r} itself. Leave it out.")
-    _check_dask_arguments(request)
-    launch_checks.check_shell(request)
-    _check_notifications(request)
-    staged = _existing("stage_in", request.stage_in)
-    if len({os.path.basename(path) for path in staged}) < len(staged):
-        raise BadInput(
-            "stage_in: two paths have the same name, and would collide in scratch. Stage their parent."
-        )
-    frozen = _existing("freeze", request.freeze)
-    frozen_data.find(frozen, Path(request.state_directory or ""))
-    return replace(request, inputs=_existing("inputs", request.inputs), stage_in=staged, freeze=frozen)
+            yield f"scheduler_options: the run sets {ours!r} itself. Leave it out."
+    staged = [os.path.basename(os.path.abspath(os.path.expanduser(path))) for path in request.stage_in]
+    if len(set(staged)) < len(staged):
+        yield "stage_in: two paths have the same name, and would collide in scratch. Stage their parent."
 
 
 def check_arguments(program: Program, request: Request, commands: str = "") -> list[str]:

@@ -19,12 +19,17 @@ from dask_oarnight.runs.journal import Journal
 from dask_oarnight.runs.paths import StatePaths
 from dask_oarnight.runs.states import Status
 from dask_oarnight.saving import need
+from dask_oarnight.tracking import missed_nights
 from dask_oarnight.tracking.onlooker import backend_of
 from dask_oarnight.tracking.refresh import refresh_statuses
 from dask_oarnight.tracking.state import RunState, command_for
 
 _MOST_NEIGHBOURS = 3
 _RESUMING = re.compile(rb"\bcheckpoint(ed|_directory)\b")
+_EARLIEST = (
+    "The job queues only from its start on. If this site has no rule about nights, reservation='earliest' "
+    "gets it nodes sooner."
+)
 _BOOKINGS = {
     "shared": "taken over from another run",
     BORROWED: "which you hold: the run leaves it as it is",
@@ -48,6 +53,8 @@ def record_mistakes(
 def what_starts_again(folder: RunFolder) -> str:
     if folder.uses_autosave:
         return "Dask's tasks go on where they stopped; the script starts again from the top."
+    if not folder.request.dask:
+        return "The program starts again, and finds what it left in $OARNIGHT_CHECKPOINT_DIRECTORY."
     return f"Work that is not {'finished' if folder.record.campaign else 'checkpointed'} starts again."
 
 
@@ -77,6 +84,8 @@ def receipt(state: RunState, notes: Iterable[str] = ()) -> str:
         ]
         if job.excluded:
             rows.append(("Left out", f"{text.some_of(job.excluded)} (see 'oarnight nodes')"))
+        if _gains_by_starting_early(state):
+            rows.append(("Hint", _EARLIEST))
         if job.site_night:
             rows.append(("Note", "If it finds no room tonight, the site moves it to a following night."))
     else:
@@ -105,6 +114,13 @@ def receipt(state: RunState, notes: Iterable[str] = ()) -> str:
         *(("Note", note) for note in notes),
     ]
     return _layout("Booked" if attempt.job_id else "Queued", folder, rows, warnings)
+
+
+def _gains_by_starting_early(state: RunState) -> bool:
+    folder = state.folder
+    if folder.record.remote or folder.request.policy != "none" or backend_of(folder).reserves:
+        return False
+    return missed_nights.is_a_night(folder.request.reservation) and (state.start or 0) > time.time()
 
 
 def update_receipt(state: RunState, notes: Iterable[str]) -> str:
@@ -147,7 +163,7 @@ def _observer_warnings(state: RunState) -> list[str]:
 
 def _can_resume(folder: RunFolder) -> bool:
     """Whether the run, or its code, names a means to go on where it stopped."""
-    if folder.request.autosave or folder.record.campaign:
+    if folder.request.autosave or folder.record.campaign or not folder.request.dask:
         return True
     with suppress(OSError, DamagedRun):  # A hint too many does no harm.
         snapshot = Snapshot(folder.code(folder.history().code_version(folder.history().current.number)))

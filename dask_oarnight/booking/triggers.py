@@ -18,6 +18,7 @@ from dask_oarnight.runs import files, launcher
 from dask_oarnight.runs.attempt import Attempt
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.paths import StatePaths
+from dask_oarnight.tracking import missed_nights
 
 
 def hook_command(backend: Backend, run_launcher: Path, create: bool = True) -> list[str] | None:
@@ -37,10 +38,11 @@ def hook_command(backend: Backend, run_launcher: Path, create: bool = True) -> l
 
 
 def needs_hook(request: Request, backend: Backend, attempt: int) -> bool:
-    """A hook that is a job costs a place in the queue, so it needs a next attempt to book or news to send."""
+    """A hook that is a job costs a place in the queue, so it needs a next job to book or news to send."""
     if not backend.hook_is_a_job:
         return not batch_mail(request, backend)
-    return attempt < request.max_attempts or any(not target.startswith("mail:") for target in request.notify)
+    has_news = any(not target.startswith("mail:") for target in request.notify)
+    return attempt < request.max_attempts or has_news or missed_nights.is_a_night(request.reservation)
 
 
 def drop_hooks(backend: Backend, attempts: Sequence[Attempt]) -> None:

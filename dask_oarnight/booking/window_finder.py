@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from dask_oarnight import backends, text
-from dask_oarnight.backends.base import Backend, Window
+from dask_oarnight.backends.base import Backend, Busy, Window
 from dask_oarnight.errors import BackendDown, BadInput, NoRoom, Refused
 from dask_oarnight.options.request import Request
 from dask_oarnight.planning.calendar import Period
@@ -93,6 +93,7 @@ class WindowFinder:
             f"Nodes    {window.nodes} at {self.site}",
             f"Booking  {window.booking}, under policy {self.policy.name}",
         ]
+        notes = [*notes, *window.notes]
         return {**self.describe(window), "notes": notes, "lines": [*lines, *self.picture(now)]}
 
     def moment(self, now: int, at: str | None) -> int:
@@ -127,7 +128,7 @@ class WindowFinder:
         now = now or int(time.time())
         wish = Wish(when, self.request.walltime, self._demands(most))
         try:
-            return replace(self._window(wish, now, not_before), excluded=excluded)
+            return replace(self._fitted_window(wish, now, not_before), excluded=excluded)
         except Refused as error:
             if excluded:
                 error.args = (f"{error} Left out as bad ('oarnight nodes'): {text.some_of(excluded)}.",)
@@ -156,6 +157,15 @@ class WindowFinder:
         if nodes.by_cluster:
             return [Demand(cluster, size, size) for cluster, size in nodes.by_cluster]
         return [Demand(self.request.cluster, nodes.least, most or nodes.most)]
+
+    def _fitted_window(self, wish: Wish, now: int, not_before: int) -> Window:
+        try:
+            return self.backend.fit(self.request, self._window(wish, now, not_before), self.zone)
+        except Busy as error:
+            may_wait = wish.when.or_later or wish.when.kind == "earliest"
+            if not may_wait or not error.could_start or error.could_start <= not_before:
+                raise
+            return self._fitted_window(wish, now, error.could_start)
 
     def _window(self, wish: Wish, now: int, not_before: int) -> Window:
         when = wish.when

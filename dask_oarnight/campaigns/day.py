@@ -1,32 +1,34 @@
 """A campaign by day: its share of a node, its driver script, and what can be checked before booking."""
 
 import os
-import re
 import subprocess
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from dask_oarnight.errors import BadInput
+from dask_oarnight.freezing import executables
 from dask_oarnight.freezing.program import Program
-from dask_oarnight.freezing.selection import ENVIRONMENT_MARKS
 from dask_oarnight.options.config import Resolved
 from dask_oarnight.options.request import Request
 from dask_oarnight.runs import files
 from dask_oarnight.runs.paths import StatePaths
 
-# A word that ends as a script does, or that is a path with no suffix.
-_PROGRAM = re.compile(
-    r"(?<![^\s;&|('\"])(?:[\w.+/-]+\.(?:py|sh|exe|out|x|R|jl|pl)|[\w.+/-]*/[\w+-]+)(?![^\s;&|)'\"])"
-)
 _DRIVER = "from dask_oarnight.campaigns import work\n\nwork({kind!r})\n"
 
 
 def pack(resolved: Resolved, cores: int, gpus: int | None) -> tuple[Resolved, tuple[int, int]]:
     """The request, with GPUs if only the command's share was given; and that share."""
     request = resolved.request
+    if request.ranks_per_node or not request.dask:
+        raise BadInput(
+            "Dask hands out a campaign's commands, so it takes neither ranks_per_node nor --no-dask. "
+            "Leave them out, or book each command with 'oarnight submit'."
+        )
+    if request.one_per_node and (cores > 1 or gpus):
+        raise BadInput("With one_per_node a command has its whole node. Leave out its own cores and GPUs.")
     if gpus and request.gpus is None:
         request = replace(request, gpus=gpus)
     if gpus and gpus > (request.gpus or 0):
@@ -39,32 +41,13 @@ def pack(resolved: Resolved, cores: int, gpus: int | None) -> tuple[Resolved, tu
 def freeze_programs(resolved: Resolved, lines: Iterable[str]) -> tuple[Resolved, list[str]]:
     """The request, with the project's programs that the commands name in ``freeze``; and the folders of their Python."""
     request = resolved.request
-    words = {word for line in lines for word in _PROGRAM.findall(line)} if request.snapshot else set()
-    named = sorted(
-        path for path in map(os.path.abspath, words) if os.path.isfile(path) and _is_projects(path)
-    )
+    named = executables.named_files(lines, os.getcwd()) if request.snapshot else []
     code = list(
         dict.fromkeys(os.path.dirname(os.path.realpath(path)) for path in named if path.endswith(".py"))
     )
-    programs = [path for path in named if not path.endswith(".py") and _is_program(path)]
+    programs = filter(executables.is_program, named)
     frozen = tuple(dict.fromkeys([*request.freeze, *programs]))
     return replace(resolved, request=replace(request, snapshot=bool(code), freeze=frozen)), code
-
-
-def _is_projects(path: str) -> bool:
-    """Not the system's, nor an environment's."""
-    folders = Path(path).parents
-    is_own = Path.cwd() in folders or Path.home() in folders
-    return is_own and not any(
-        (folder / mark).exists() for folder in folders[:6] for mark in ENVIRONMENT_MARKS
-    )
-
-
-def _is_program(path: str) -> bool:
-    """On some file systems, every file is executable."""
-    with suppress(OSError), open(path, "rb") as file:
-        return path.endswith(".sh") or file.read(4).startswith((b"#!", b"\x7fELF"))
-    return False
 
 
 def check_syntax(request: Request, line: str) -> None:

@@ -39,7 +39,7 @@ def _history(own: Session) -> History:
     return own.folder.history()
 
 
-def run_command(number: int, uid: str, line: str) -> None:
+def run_command(number: int, uid: str, line: str, round_: int) -> None:
     own, node = own_session(), own_node()
     mark, output = (
         campaign_files.done_mark(own.folder, number),
@@ -59,7 +59,9 @@ def run_command(number: int, uid: str, line: str) -> None:
         return
     _record(own, TryStarted(attempt=own.attempt, number=number, node=node))
     shell = own.folder.request.shebang[2:].split()
-    outcome = execution.run([*shell, "-c", "--", line], output, {"OARNIGHT_UID": uid})
+    outcome = execution.run(
+        [*shell, "-c", "--", line], output, {"OARNIGHT_UID": uid, "OARNIGHT_REPEAT": str(round_)}
+    )
     code, duration = outcome.exit_code, outcome.duration
     if outcome.stopped:
         _record(own, ended(event="stopped", node=node, duration=duration))
@@ -82,6 +84,8 @@ def drive() -> None:
     pending = (entry for entry in before.commands() if before.state(entry[0]) == "pending")
     cores = sum(cores for cores, _ in own.plan.nodes.values())
     in_flight = max(_LEAST_IN_FLIGHT, _IN_FLIGHT_PER_CORE * cores)
+    repeat = folder.campaign / "repeat"
+    round_size = before.size // int(repeat.read_text() if repeat.exists() else 1)
     prepared = None
     with Client() as client:
         tasks = Tasks(own, client, "command")
@@ -92,7 +96,7 @@ def drive() -> None:
                 if marks != prepared:
                     marks.mkdir(parents=True, exist_ok=True)
                     prepared = marks
-                tasks.submit(run_command, number, *command)
+                tasks.submit(run_command, number, *command, (number - 1) // round_size + 1)
             if not tasks:
                 break
             for number, error in tasks.ended():

@@ -103,10 +103,14 @@ def _quote(word: str) -> str:
     return word if shlex.quote(plain) == plain else shlex.quote(word)
 
 
-def unfold(templates: Sequence[Template]) -> list[Command]:
-    if (size := sum(template.size for template in templates)) > MOST_COMMANDS:
+def check_number(size: int) -> None:
+    if size > MOST_COMMANDS:
         raise too_many(f"{size:,}" if size < 10**18 else "far too many")
-    commands = identify(line for template in templates for line in template)
+
+
+def unfold(templates: Sequence[Template], repeat: int = 1) -> list[Command]:
+    check_number(sum(template.size for template in templates) * repeat)
+    commands = identify(line for _ in range(repeat) for template in templates for line in template)
     return [Command(uid, UID.sub(uid, line) if "{UID}" in line else line) for uid, line in commands]
 
 

@@ -53,7 +53,7 @@ def _preview(
         warn([f"Dry run: {preview.summary}.", *submission.notes])
 
 
-def _from_file(path: str, unfold: bool, notes: list[str]) -> list[Command]:
+def _from_file(path: str, unfold: bool, repeat: int, notes: list[str]) -> list[Command]:
     try:
         with open(sys.stdin.fileno() if path == "-" else os.path.expanduser(path), "rb") as file:
             lines = read_commands(file, "The input" if path == "-" else path)
@@ -62,7 +62,8 @@ def _from_file(path: str, unfold: bool, notes: list[str]) -> list[Command]:
     if not unfold:
         if any("{UID}" in line and unfolding.UID.search(line) for _, line in lines):
             notes.append("{UID} in the file stays as it is. Pass --unfold, or write $OARNIGHT_UID.")
-        return unfolding.identify(line for _, line in lines)
+        unfolding.check_number(len(lines) * repeat)
+        return unfolding.identify(line for _ in range(repeat) for _, line in lines)
     templates = []
     for number, line in lines:
         try:
@@ -70,12 +71,19 @@ def _from_file(path: str, unfold: bool, notes: list[str]) -> list[Command]:
         except BadInput as error:
             raise BadInput(f"{path}, line {number}: {error}") from None
     notes += unfolding.notes(templates)
-    return unfolding.unfold(templates)
+    return unfolding.unfold(templates, repeat)
 
 
 @command(context_settings={"allow_interspersed_args": False})
 @click.option("--file", "path", metavar="PATH", help="One shell command on each line; - for standard input.")
 @click.option("--unfold", is_flag=True, help="Unfold brackets and {UID} in the file's lines too.")
+@click.option(
+    "--repeat",
+    type=click.IntRange(min=1),
+    metavar="N",
+    default=1,
+    help="Run all the commands N times, round after round. $OARNIGHT_REPEAT counts from 1.",
+)
 @_packing_options
 @request_options()
 @json_option
@@ -85,6 +93,7 @@ def sweep(
     as_json: bool,
     path: str | None,
     unfold: bool,
+    repeat: int,
     cores_per_command: int,
     gpus_per_command: int | None,
     words: tuple[str, ...],
@@ -106,14 +115,15 @@ def sweep(
     notes: list[str] = []
     if path is None:
         notes += unfolding.notes(templates := [Template(words)])
-        commands = unfolding.unfold(templates)
+        commands = unfolding.unfold(templates, repeat)
     else:
-        commands = _from_file(path, unfold, notes)
+        commands = _from_file(path, unfold, repeat, notes)
     resolved = config.resolve(options | {"state_directory": state})
     resolved, code = day.freeze_programs(resolved, (line for _, line in commands))
     resolved, task_size = day.pack(resolved, cores_per_command, gpus_per_command)
     day.check_syntax(resolved.request, commands[0].line if words else ":")
     attachments = {} if resolved.request.dry_run else ledger.stored(commands)
+    attachments |= {"repeat": str(repeat)} if repeat > 1 else {}
     with day.driver(resolved.request, "sweep", words or ["--file", str(path)], code) as program:
         made = dispatch.apply(resolved, program, campaign=Campaign("sweep", task_size, attachments))
         size = text.count(len(commands), "command")

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -17,13 +18,15 @@ from dask_oarnight import backends, text
 from dask_oarnight.booking import launch_checks, triggers
 from dask_oarnight.booking.submission import open_finder
 from dask_oarnight.booking.window_finder import WindowFinder
-from dask_oarnight.errors import BackendDown, OARNightError
+from dask_oarnight.errors import BackendDown, DamagedRun, OARNightError
 from dask_oarnight.observer import building
 from dask_oarnight.options import config
 from dask_oarnight.options.request import OPTIONS, Request, parse_option
 from dask_oarnight.planning.calendar import named_zone
 from dask_oarnight.runs import launcher
+from dask_oarnight.runs.folder import newest_first
 from dask_oarnight.runs.paths import StatePaths
+from dask_oarnight.tracking.refresh import NO_TRACE, SHARING_ADVICE, read_status
 
 _NETWORK_FILE_SYSTEMS = (
     "nfs",
@@ -37,6 +40,7 @@ _NETWORK_FILE_SYSTEMS = (
     "fuse.glusterfs",
 )
 _PER_HOST = ("/tmp", "/var/tmp", "/dev/shm", "/run")
+_RUNS_LOOKED_AT = 20
 _LEAST_ROOM = 200 * 2**20
 
 
@@ -191,6 +195,24 @@ def _state_directory(finder: WindowFinder) -> Iterator[Finding]:
     )
 
 
+def _writing_by_nodes(finder: WindowFinder) -> Iterator[Finding]:
+    """Only a job can tell, so the latest one does."""
+    for folder in newest_first(finder.state_directory, [])[:_RUNS_LOOKED_AT]:
+        if folder.record.backend == finder.backend.name and not folder.record.remote:
+            with suppress(DamagedRun):  # "status" says so.
+                history = read_status(folder).history
+                if any(attempt.started for attempt in history.attempts):
+                    yield Finding("writing by nodes", "ok", f"the job of run {folder.id} wrote there")
+                    return
+                if NO_TRACE in (history.reason or ""):
+                    detail = f"the job of run {folder.id} wrote nothing in {finder.state_directory}"
+                    yield Finding("writing by nodes", "problem", detail, SHARING_ADVICE)
+                    return
+    if finder.backend.real_nodes:
+        detail = "not known yet: nodes must be able to write in the state directory, and 'oarnight verify' tries it"
+        yield Finding("writing by nodes", "ok", detail)
+
+
 def _interpreter(finder: WindowFinder) -> Iterator[Finding]:
     for note in launch_checks.check_python(finder.request, finder.backend.has_foreign_nodes()):
         yield Finding("interpreter", "warning", note, "Run 'oarnight verify'.")
@@ -240,6 +262,7 @@ _CHECKS: list[tuple[str, Callable[[WindowFinder], Iterator[Finding]], str]] = [
     ("policy", _policy, "Mend the policy."),
     ("nodes", _nodes, "'oarnight plan' shows what is free."),
     ("state directory", _state_directory, "Set state_directory."),
+    ("writing by nodes", _writing_by_nodes, "Set state_directory."),
     ("interpreter", _interpreter, "Mend the python option."),
     ("observer library", _observer, "Name a C compiler in CC."),
     ("rebooking", _triggers, "Run 'oarnight deploy' from cron."),

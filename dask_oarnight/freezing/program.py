@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import site
 import sys
 import sysconfig
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from dask_oarnight.errors import BadInput
+from dask_oarnight.freezing.executables import is_installed, is_python, named_programs, script_text
 from dask_oarnight.freezing.selection import Selection, select, settings_at_hand
 from dask_oarnight.runs import typed_json
 from dask_oarnight.runs.paths import CallPaths
@@ -60,6 +62,8 @@ class Program:
     code_path: list[str]
     package_path: list[str]
     function: Function | None = None
+    # Otherwise it is a shell script or an executable.
+    is_python: bool = True
 
     @property
     def call(self) -> CallPaths:
@@ -78,8 +82,12 @@ class Program:
 
     def select(self, import_roots: Iterable[str], leave_out: Path) -> Selection:
         """The files of the project that would be frozen today."""
-        found = select(self.script, import_roots, str(leave_out), is_in_project=not self.function)
+        is_in_project = not self.function and (self.is_python or not is_installed(self.script))
+        found = select(self.script, import_roots, str(leave_out), is_in_project)
         at_hand = settings_at_hand(os.path.realpath(self.directory), self.argv[1:])
+        if not self.is_python:
+            lines = [" ".join(self.argv[1:]), script_text(self.script) if is_in_project else ""]
+            at_hand += map(os.path.realpath, named_programs(lines, self.directory))
         return replace(found, files=list(dict.fromkeys([*found.files, *at_hand])))
 
     def to_json(self) -> dict[str, Any]:
@@ -105,10 +113,15 @@ class Program:
     def of_script(cls, script: str | os.PathLike[str], args: Iterable[object] = ()) -> "Program":
         if isinstance(args, str):
             raise BadInput(f"args must be a list of arguments, like {args.split()!r}, not one string.")
-        path = os.path.realpath(os.path.expanduser(script))
+        typed = os.path.expanduser(script)
+        path = os.path.realpath(typed if os.path.lexists(typed) else shutil.which(typed) or typed)
         argv = [os.fspath(script), *map(str, args)]
-        search = [os.path.dirname(path), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
-        return cls(path, None, argv, [], os.getcwd(), *_split_path([entry for entry in search if entry]))
+        # A command such as torchrun is written in Python, but is not the user's script.
+        runs_in_python = is_python(path) and (os.path.lexists(typed) or not shutil.which(typed))
+        home = os.getcwd() if not runs_in_python and is_installed(path) else os.path.dirname(path)
+        search = [home, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+        code_path, package_path = _split_path([entry for entry in search if entry])
+        return cls(path, None, argv, [], os.getcwd(), code_path, package_path, is_python=runs_in_python)
 
     @classmethod
     def running(cls) -> "Program":

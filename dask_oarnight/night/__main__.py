@@ -4,7 +4,8 @@ import resource
 import sys
 from contextlib import suppress
 
-from dask_oarnight.night.common import process, reaper
+from dask_oarnight.night.common import hook, process, reaper, warning
+from dask_oarnight.night.common.plan import Plan
 from dask_oarnight.runs.folder import RunFolder
 
 _DESCRIPTORS = 2**17
@@ -22,6 +23,7 @@ def main(role: str, run: str, *arguments: str) -> None:
     process.unbuffer_output()
     folder = RunFolder(run)
     if role == "wake":
+        hook.let_the_batch_system_go(folder, arguments)
         from dask_oarnight.booking.backlog import wake
 
         wake(folder, arguments)
@@ -42,11 +44,12 @@ def main(role: str, run: str, *arguments: str) -> None:
         with process.lasting_imports():
             from dask_oarnight.night.scheduler.main import serve_scheduler
 
+        warning.heed(Plan.read(folder, attempt).supervisor, folder.certificate, is_vital=True)
         serve_scheduler(folder, attempt)
     elif role == "script":
         from dask_oarnight.night.script.main import run_script
 
-        run_script(folder, attempt)
+        run_script(folder, attempt, *arguments[1:])
     elif role == "notify":
         from dask_oarnight.booking.backlog import tell_from_node
 

@@ -16,6 +16,7 @@ from typing import Any
 
 from dask_oarnight.errors import BadInput
 from dask_oarnight.options import as_typed
+from dask_oarnight.options.complaints import Complaints
 from dask_oarnight.options.request import OPTIONS, Request, parse_option
 from dask_oarnight.options.values import Nodes
 
@@ -42,6 +43,7 @@ _NOT_COMPARED = (
     "policy",
     "site",
     "job_types",
+    "job_extra_directives",
     "python",
     "after",
     "job",
@@ -125,7 +127,8 @@ def default_state_directory() -> Path:
 
 
 def _parse_keywords(keywords: Mapping[str, object]) -> dict[str, Any]:
-    values = {}
+    values: dict[str, Any] = {}
+    complaints = Complaints()
     for name, value in keywords.items():
         if name in _RENAMED and value is not None:
             warnings.warn(f"{name} has been renamed to {_RENAMED[name]}.", FutureWarning, stacklevel=4)
@@ -134,8 +137,19 @@ def _parse_keywords(keywords: Mapping[str, object]) -> dict[str, Any]:
         if name in values and not value:
             continue
         if value is not None or name not in (*OPTIONS, *_RENAMED):
-            values[_RENAMED.get(name, name)] = parse_option(_RENAMED.get(name, name), value)
+            with complaints.gathering():
+                values[_RENAMED.get(name, name)] = parse_option(_RENAMED.get(name, name), value)
+    complaints.raise_any()
     return values
+
+
+def sound_keywords(keywords: Mapping[str, object]) -> dict[str, object]:
+    sound = {}
+    for name, value in keywords.items():
+        with suppress(BadInput):  # The caller has heard of it.
+            parse_option(name, value)
+            sound[name] = value
+    return sound
 
 
 def differing_options(keywords: Mapping[str, object], frozen: Request) -> list[str]:

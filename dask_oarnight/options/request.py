@@ -13,6 +13,28 @@ from dask_oarnight.planning.durations import MINUTE, parse_duration
 STOCK_WORKER = "distributed.cli.dask_worker"
 # People write a huge number for "no limit".
 _MOST_TRIES = 10**20
+# The names of submitit and of sbatch.
+_OTHER_TOOLS = {
+    "timeout_min time time_min": "walltime, like walltime='60m'",
+    "mem mem_gb mem_per_cpu mem_per_gpu": "memory, for each node, like memory='16GB'",
+    "cpus_per_task cpus_per_gpu cpus": "cores, for each node",
+    "gpus_per_node gpus_per_task num_gpus gres": "gpus, for each node",
+    "tasks_per_node ntasks_per_node ntasks nproc_per_node": "ranks_per_node",
+    "partition": "queue",
+    "begin": "reservation",
+    "dependency": "after",
+    "setup": "job_script_prologue",
+    "teardown": "job_script_epilogue",
+    "signal_delay_s": "stop_margin",
+    "max_num_timeout requeue": "max_attempts",
+    "folder": "state_directory or log_directory",
+    "mail_user mail_type": "notify='mail:ADDRESS'",
+    "array array_parallelism": "'oarnight sweep', or client.map in one run",
+    "exclusive": "one_per_node, or leave cores out for whole nodes",
+    "qos constraint comment exclude nodelist wckey additional_parameters": (
+        "job_extra_directives, like job_extra_directives=['--qos=long']"
+    ),
+}
 
 
 def _option(parse: Callable[[Any], Any], help: str, default: Any = None, stock: bool = False) -> Any:
@@ -32,6 +54,13 @@ class Request:
     cores: int | None = _option(values.count, "Cores per node. Default: the whole node.", stock=True)
     memory: int | None = _option(values.memory_size, "Memory for the workers of one node.", stock=True)
     processes: int | None = _option(values.whole(1, 10**4), "Workers per node.", stock=True)
+    dask: bool = _option(values.switch, "Start Dask's scheduler and workers. Default: for Python only.", True)
+    ranks_per_node: int | None = _option(
+        values.whole(1, 10**4), "Run the program this many times on each node, as one group, with no Dask."
+    )
+    one_per_node: bool = _option(
+        values.switch, "Book whole nodes, and run one task or command at a time on each.", False
+    )
     cluster: str | None = _option(values.identifier, "Hardware cluster.")
     properties: str | None = _option(values.free_text, "OAR's SQL filter on nodes.")
     gpus: int | None = _option(values.whole(0), "GPUs per node.")
@@ -183,7 +212,7 @@ OPTIONS = {option.name: option for option in fields(Request)}
 
 def parse_option(name: str, value: Any, origin: str | None = None) -> Any:
     if name not in OPTIONS:
-        hint = text.suggestion(name, OPTIONS) or " 'oarnight submit --help' lists them."
+        hint = hint_for(name) or " 'oarnight submit --help' lists them."
         raise BadInput(f"{origin or name!r} is not an option.{hint}")
     try:
         return OPTIONS[name].metadata["parse"](value)
@@ -196,4 +225,7 @@ def parse_option(name: str, value: Any, origin: str | None = None) -> Any:
 
 def hint_for(name: str) -> str:
     """What to add to the news that there is no such option."""
-    return text.suggestion(name, OPTIONS)
+    for theirs, ours in _OTHER_TOOLS.items():
+        if name.removeprefix("slurm_") in theirs.split():
+            return f" Use {ours}."
+    return text.suggestion(name.removeprefix("slurm_"), OPTIONS)

@@ -218,9 +218,11 @@ def shell_words(value: Any) -> str:
 
 
 def shebang(value: Any) -> str:
-    if not re.fullmatch(r"#!\s*/(\S*/|\S*env )(sh|bash|dash|ksh|zsh)( -\S+)*", one_line(value)):
+    command = " ".join(one_line(value).strip().removeprefix("#!").split())
+    command = command if command.startswith("/") else f"/usr/bin/env {command}"
+    if not re.fullmatch(r"/(\S*/|\S*env (-S )?)(sh|bash|dash|ksh|zsh)( -\S+)*", command):
         raise BadInput(f"{value!r} is not a shell of the sh family. Use '#!/usr/bin/env bash'.")
-    return str(value)
+    return f"#!{command}"
 
 
 def scratch_pattern(value: Any) -> str:

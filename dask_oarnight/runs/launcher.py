@@ -34,11 +34,13 @@ _EXPORTABLE = re.compile(r"(?!(UID|EUID|PPID|IFS|OPTIND)$|(OAR|OARDO|SLURMD?|PBS
 # Dask's nannies give these to their workers, and only a new interpreter heeds them.
 AGENT_DEFAULTS = {"PYTHONHASHSEED": "6640", "MALLOC_TRIM_THRESHOLD_": "65536"}
 
+POINTER = "oarnight: The logs are in"
+
 # It has no variable of its own: the user's environment may hold any name.
 _LAUNCH = """\
 # Usage: launch supervise ATTEMPT | agent ATTEMPT NODE | wake [TAG...]
 case $1 in
-supervise) exec >>{run}/attempts/"$2"/logs/supervisor.log 2>&1 ;;
+supervise) {pointer}exec >>{run}/attempts/"$2"/logs/supervisor.log 2>&1 ;;
 agent) exec >>{run}/attempts/"$2"/logs/node-"$3".log 2>&1 ;;
 esac
 unset BASH_ENV
@@ -72,6 +74,13 @@ cd {run} && exec "$@"
 """
 
 
+def agent_defaults(request: Request) -> dict[str, str]:
+    """What is measured, or is no task of Dask's, keeps the allocator that the user had."""
+    if request.dask and not request.one_per_node:
+        return AGENT_DEFAULTS
+    return {"PYTHONHASHSEED": AGENT_DEFAULTS["PYTHONHASHSEED"]}
+
+
 def command(launcher: Path, role: str, *arguments: object) -> list[str]:
     return ["/bin/sh", str(launcher), role, *map(str, arguments)]
 
@@ -99,7 +108,9 @@ def describes_the_login(name: str, value: str) -> bool:
 
 
 def prologue_shell(request: Request) -> list[str]:
-    return request.shebang[2:].split() if request.job_script_prologue else ["/bin/sh"]
+    shell = request.shebang[2:].split()
+    is_login_shell = any(re.fullmatch(r"--login|-[a-z]*l[a-z]*", word) for word in shell)
+    return shell if request.job_script_prologue or is_login_shell else ["/bin/sh"]
 
 
 def night_python(request: Request) -> str:
@@ -138,15 +149,20 @@ def write(draft: RunPaths, run: Path, request: Request, directory: str) -> None:
         kept["PYTHONPATH"] = os.pathsep.join(os.path.normpath(os.path.join(directory, e)) for e in entries)
     os.umask(umask := os.umask(0o077))
     python = shlex.quote(sys.executable)
+    # The user may have named a file for the job's output.
+    pointer = shlex.quote(f"{POINTER} {RunPaths(run).attempts}")
     launch = _LAUNCH.format(
         run=shlex.quote(str(run)),
         umask=umask,
+        pointer=f"printf '%s\\n' {pointer}; " if request.job_extra_directives else "",
         python=python,
         booker_runs=f"{python} -c 'import ssl, psutil, dask_oarnight' 2>/dev/null"
         if request.python
         else "true",
         night_python=shlex.join(python_command(request)),
-        agent_defaults=" ".join(f'{name}="${{{name}-{value}}}"' for name, value in AGENT_DEFAULTS.items()),
+        agent_defaults=" ".join(
+            f'{name}="${{{name}-{value}}}"' for name, value in agent_defaults(request).items()
+        ),
         night="-m dask_oarnight.night",
         directory=shlex.quote(directory),
         no_directory=shlex.quote(
@@ -162,7 +178,9 @@ def write(draft: RunPaths, run: Path, request: Request, directory: str) -> None:
     )
     files.publish_json(draft.odd_variables, odd)
     # PBS sets it, and a GPU worker would take that for the user's choice.
-    reset = "unset OMP_NUM_THREADS\n" if request.gpus else ""
+    reset = (
+        "unset OMP_NUM_THREADS\n" if request.gpus or request.ranks_per_node or request.one_per_node else ""
+    )
     files.publish(draft.environment, reset + exports)
     files.publish(draft.prologue, prologue(request, run, os.environ))
     files.publish(draft.launcher, launch)

@@ -11,15 +11,21 @@ from contextlib import contextmanager, suppress
 from dask_oarnight import text
 from dask_oarnight.backends.base import Job
 from dask_oarnight.errors import DamagedRun, OARNightError
-from dask_oarnight.runs import files, prologue_errors
+from dask_oarnight.runs import files, launcher, prologue_errors
 from dask_oarnight.runs.claims import Claimed
 from dask_oarnight.runs.events import Note, Vanished
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.next_step import Step, next_step
 from dask_oarnight.runs.states import LIVE, Status
-from dask_oarnight.tracking import borrowed
+from dask_oarnight.tracking import borrowed, missed_nights
 from dask_oarnight.tracking.onlooker import Onlooker, backend_of, is_job_of
 from dask_oarnight.tracking.state import RunState
+
+NO_TRACE = "The node wrote nothing in"
+SHARING_ADVICE = (
+    "Either that folder is not shared with the nodes, or they cannot write there. "
+    "Set state_directory to a folder that they can write in, such as one in $SCRATCH."
+)
 
 
 def refresh_status(folder: RunFolder, problems: list[str] | None = None) -> RunState:
@@ -75,7 +81,10 @@ def _reconcile(onlooker: Onlooker, states: list[RunState], problems: list[str]) 
         for state in unanswered:
             adopt(state, own_jobs)
     for state, job in _jobs(onlooker, states):
-        if job.phase == "ended":
+        if _has_missed_its_night(state, job):
+            for event in missed_nights.taking_back(state.folder, state.history.current, job.id, job.reason):
+                state.conclude(event)
+        elif job.phase == "ended":
             _close(state, job)
         elif job.phase != "unknown":
             state.job = job
@@ -87,6 +96,18 @@ def _reconcile(onlooker: Onlooker, states: list[RunState], problems: list[str]) 
     for state in states:
         if next_step(state.history, time.time()) is Step.GIVE_UP and not onlooker.is_foreign(state.history):
             _give_up(state)
+
+
+def _has_missed_its_night(state: RunState, job: Job) -> bool:
+    """The booker then withdraws a job that still waits."""
+    last_start = missed_nights.last_start(state.history.current)
+    if not last_start or not (job.found_no_room or (job.phase == "waiting" and time.time() > last_start)):
+        return False
+    # Another onlooker may have been first.
+    state.reread()
+    return state.history.current.job_id == job.id and missed_nights.can_be_made_up(
+        state.folder, state.history
+    )
 
 
 def _jobs(onlooker: Onlooker, states: list[RunState]) -> Iterator[tuple[RunState, Job]]:
@@ -168,14 +189,14 @@ def _close(state: RunState, job: Job) -> None:
 def _explain_launch_failure(folder: RunFolder, ending: Vanished, may_write: bool) -> None:
     files.see_new_files(folder.logs(ending.attempt))
     own_log, batch_log = (folder.log(ending.attempt, writer) for writer in ("supervisor", "batch"))
-    output = files.tail(own_log, 15) or files.tail(batch_log, 15)
+    output = files.tail(own_log, 15) or "\n".join(
+        line for line in files.tail(batch_log, 15).splitlines() if not line.startswith(launcher.POINTER)
+    )
     if failed_lines := prologue_errors.read(folder, own_log):
         ending.reason = " ".join([str(ending.reason), *failed_lines])
     if may_write and (error := files.lack_of_room(folder.path)):
         ending.reason, ending.cause = f"{ending.reason} {files.no_room(folder.path, error)}", "disk"
     if output:
         ending.reason, ending.traceback = f"{ending.reason} Its last words: {output.splitlines()[-1]}", output
-    elif not own_log.exists():
-        ending.reason = (
-            f"{ending.reason} The node never ran {folder.launcher}: is that folder shared with it?"
-        )
+    if not own_log.exists() and not ending.cause:
+        ending.reason = f"{ending.reason} {NO_TRACE} {folder.state_directory}. {SHARING_ADVICE}"

@@ -1,5 +1,6 @@
 """What is known of a run at one moment."""
 
+import time
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -11,6 +12,7 @@ from dask_oarnight.runs.events import Event, Note, Vanished
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import History
 from dask_oarnight.runs.states import LIVE, Status
+from dask_oarnight.tracking import missed_nights
 
 
 def command_for(folder: RunFolder, *words: str) -> str:
@@ -65,7 +67,23 @@ class RunState:
 
     @property
     def warnings(self) -> list[str]:
-        return [*self.history.notes, *(self.changes if self.status in LIVE else ())]
+        return [*self.history.notes, *(self.changes if self.status in LIVE else ()), *self._late_start()]
+
+    def _late_start(self) -> list[str]:
+        last_start = missed_nights.last_start(self.history.current)
+        if not last_start or not self.job or self.job.phase != "waiting":
+            return []
+        expected = max(self.job.start or 0, time.time())
+        if expected <= last_start:
+            return []
+        is_made_up = missed_nights.can_be_made_up(self.folder, self.history)
+        outcome = (
+            "the next window is booked, which uses up no attempt" if is_made_up else "the attempt is lost"
+        )
+        return [
+            f"Its job is not expected to start before {text.moment(expected, self.folder.zone)}, which misses its "
+            f"window. If that holds, {outcome}. Fewer nodes or a shorter walltime may start sooner."
+        ]
 
     def reread(self) -> None:
         self.history = self.folder.history(self.unrecorded)

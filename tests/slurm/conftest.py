@@ -1,5 +1,5 @@
 import pytest
-from support.slurm import _slurm_testbed, slurm_testbed  # noqa: F401
+from support.slurm import _ruled_testbed, _slurm_testbed, ruled_testbed, slurm_testbed  # noqa: F401
 
 
 @pytest.fixture

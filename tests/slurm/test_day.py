@@ -16,17 +16,19 @@ def booked(site, testbed, *flags, **options):
     return receipt, testbed.job(run.history().current.job_id)
 
 
-def test_a_night_is_whole_nodes_between_a_begin_and_a_deadline(slurm, testbed):
+def test_a_night_is_whole_nodes_that_may_use_any_gap_of_half_of_it(slurm, testbed):
     flags = ["--reservation", "tomorrow night", "--nodes", "2..max", "--policy", '{"timezone": "UTC"}']
     receipt, job = booked(slurm, testbed, *flags, env={"TZ": "Asia/Tokyo"})
     assert "the start is the earliest, not a reservation" in receipt
     assert "2 at least" in receipt
     begin = int(job["EligibleTime"])
-    assert (begin % 86400, int(job["Deadline"]) - begin) == (19 * 3600, 14 * 3600)
+    assert (begin % 86400, job["Deadline"]) == (19 * 3600, "N/A")
     expected = {"TimeLimit": "13:55:00", "TimeMin": "06:58:00", "NumNodes": "2-3", "OverSubscribe": "NO"}
     assert job.items() >= (expected | {"Requeue": "0", "MinMemoryNode": "0"}).items()
-    assert testbed.live_jobs() == [job["JobId"]], "a run of one attempt needs no second job"
+    (check,) = (testbed.job(other) for other in testbed.live_jobs() if other != job["JobId"])
+    assert (int(check["EligibleTime"]) - begin) // 60 == 7 * 60 + 2, "when half of the night has gone"
     slurm.oarnight("cancel", "last")
+    until(lambda: not testbed.live_jobs())
 
 
 def test_options_reach_slurm_as_text(testbed):

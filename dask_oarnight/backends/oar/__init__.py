@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import timezone
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -29,11 +29,13 @@ from dask_oarnight.backends.base import (
     reading,
     refuse_job_mem,
     user_name,
+    with_absolute_paths,
 )
 from dask_oarnight.backends.oar import commands, fallbacks, parsing
 from dask_oarnight.backends.oar.api import Api, Unauthorized
 from dask_oarnight.backends.oar.platform import Hardware
 from dask_oarnight.errors import BackendDown, BadInput, OARNightError, Refused
+from dask_oarnight.options.complaints import Complaints
 from dask_oarnight.options.request import Request
 from dask_oarnight.planning.calendar import Period, named_zone
 from dask_oarnight.planning.policy import PRODUCTION_QUEUES
@@ -139,7 +141,7 @@ class OarBackend(Backend):
         return Hardware(self._api, self.site())
 
     def settle(self, request: Request) -> tuple[Request, list[str]]:
-        request = self._unreserved_if_night(request)
+        request = with_absolute_paths(self._unreserved_if_night(request), "#OAR ", commands.LOG_OPTIONS)
         if not self.platform():
             return request, []
         try:
@@ -163,6 +165,9 @@ class OarBackend(Backend):
             settled, notes = self._hardware.settle(request)
             return settled, [*notes, f"{error} It was asked without them."]
 
+    def runs_on_frontend(self, request: Request) -> bool:
+        return commands.runs_on_frontend(request)
+
     def has_foreign_nodes(self) -> bool:
         return "_hardware" in vars(self) and self._hardware.is_foreign
 
@@ -171,9 +176,11 @@ class OarBackend(Backend):
         return own_type == "night" if own_type else None
 
     def check(self, request: Request) -> list[str]:
-        refuse_job_mem(request, self.title)
-        commands.job_types(request)
-        commands.job_filter(request)
+        complaints = Complaints()
+        for check in (partial(refuse_job_mem, title=self.title), commands.job_types, commands.job_filter):
+            with complaints.gathering():
+                check(request)
+        complaints.raise_any()
         notes = []
         if request.gpus and request.cores and not request.resource_spec:
             notes.append(

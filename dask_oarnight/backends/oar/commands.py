@@ -10,12 +10,14 @@ from datetime import datetime, timezone, tzinfo
 from dask_oarnight import text
 from dask_oarnight.backends.base import Submission, Window, booked_cores, split_directives
 from dask_oarnight.errors import BadInput
+from dask_oarnight.options.complaints import Complaints
 from dask_oarnight.options.request import Request
 from dask_oarnight.planning.durations import DAY
 
 _NODE_LEVELS = ("nodes", "node", "host", "network_address")
 # OAR refuses anything else in -O, and passes a hook's words to a shell unquoted.
 PLAIN_PATH = re.compile(r"[A-Za-z0-9_./-]+")
+LOG_OPTIONS = ("-O", "--stdout", "-E", "--stderr")
 _LONG_NAMES = {
     "-r": "--reservation",
     "-l": "--resource",
@@ -40,8 +42,8 @@ _OURS = {
 }
 # What we add to a job that a site may refuse. See ``fallbacks``.
 GPU_FILTER, HOOK, DEADLINE, POSTPONE = "gpu", "notify", "deadline", "postpone"
-_ON_FRONTEND = "runs the job's command on the frontend, where Dask must not run"
-_IMPOSSIBLE_TYPES = {"deploy": _ON_FRONTEND, "cosystem": _ON_FRONTEND, "noop": "runs no command"}
+# OAR runs the command of such a job on the frontend.
+_ON_FRONTEND = {"deploy", "cosystem"}
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ class Extras:
 
 def node_share(request: Request) -> Share:
     if not request.resource_spec:
+        if request.gpus and request.one_per_node:
+            return Share((), f"gpu_count >= {request.gpus}")
         if request.gpus:
             return Share((("gpu", request.gpus),))
         cores = booked_cores(request)
@@ -86,6 +90,7 @@ def node_share(request: Request) -> Share:
 
 def extras(request: Request) -> Extras:
     conditions, types, options = [], [], []
+    complaints = Complaints()
     for directive in request.job_extra_directives:
         # dask-jobqueue's users write -p cluster='dahu', whose quotes belong to SQL, and -r DATE TIME unquoted.
         if bare := re.fullmatch(
@@ -95,22 +100,32 @@ def extras(request: Request) -> Extras:
         for option, *values in split_directives([directive], "#OAR "):
             name = _LONG_NAMES.get(option, option)
             if name in _OURS:
-                raise BadInput(f"job_extra_directives: {option} would fight the booking. Use {_OURS[name]}.")
-            if name == "--property":
+                complaints.add(
+                    BadInput(f"job_extra_directives: {option} would fight the booking. Use {_OURS[name]}.")
+                )
+            elif name == "--property":
                 conditions += values
             elif name == "--type":
                 types += values
             else:
                 options.append((option, *values))
+    complaints.raise_any()
     return Extras(tuple(conditions), tuple(types), tuple(options))
 
 
 def job_types(request: Request) -> list[str]:
     types = list(dict.fromkeys([*request.job_types, *extras(request).types]))
-    for job_type in types:
-        if why := _IMPOSSIBLE_TYPES.get(job_type.partition("=")[0].strip()):
-            raise BadInput(f"The job type {job_type!r} {why}. Leave it out.")
+    if "noop" in _names(types):
+        raise BadInput("The job type 'noop' runs no command. Leave it out.")
     return types
+
+
+def _names(types: Sequence[str]) -> set[str]:
+    return {job_type.partition("=")[0].strip() for job_type in types}
+
+
+def runs_on_frontend(request: Request) -> bool:
+    return not _ON_FRONTEND.isdisjoint(_names(job_types(request)))
 
 
 def night_type(request: Request) -> str | None:
@@ -210,6 +225,8 @@ def timing_types(submission: Submission, site_zone: tzinfo, now: float) -> list[
         types.append(f"postpone={date(window.start, site_zone)}")
     if window.deadline and DEADLINE not in submission.avoided:
         types.append(f"deadline={date(window.deadline, site_zone)}")
+        # A job that can no longer meet its deadline would wait for ever.
+        types.append(f"expire={date(window.deadline - window.walltime, site_zone)}")
     return types
 
 

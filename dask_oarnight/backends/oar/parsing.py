@@ -107,14 +107,21 @@ def job(job_id: str, record: Record) -> Job:
     start = _first(record, "startTime", "start_time", "scheduledStart", "scheduled_start")
     if state in _ENDED:
         status, reason = _verdict(job_id, record)
-        return Job(
-            job_id, name, "ended", start, _first(record, "stopTime", "stop_time"), False, status, reason
-        )
+        end = _first(record, "stopTime", "stop_time")
+        if "will never run (expire=" in str(record.get("message")):
+            reason = f"OAR found no room for job {job_id} within its window."
+            return Job(job_id, name, "ended", start, end, False, Status.TIMED_OUT, reason, found_no_room=True)
+        return Job(job_id, name, "ended", start, end, False, status, reason)
     if state not in _WAITING and state not in _RUNNING:
         return Job(job_id, name, "unknown", reason=f"Its state, {state!r}, is new to dask-oarnight.")
     end = start + clock_seconds(record["walltime"]) if start and record.get("walltime") else None
     reserved = record.get("reservation") not in (None, "None")
-    return Job(job_id, name, "waiting" if state in _WAITING else "running", start, end, reserved)
+    reason = (
+        "OAR will not start it as it is: it is held ('oarresume' releases it)." if state == "Hold" else ""
+    )
+    return Job(
+        job_id, name, "waiting" if state in _WAITING else "running", start, end, reserved, reason=reason
+    )
 
 
 def held_job(job_id: str, record: Record) -> HeldJob:

@@ -1,5 +1,6 @@
 """OpenPBS, PBS Pro and Torque, with or without Moab, through their commands."""
 
+import atexit
 import os
 import shutil
 import signal
@@ -7,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timezone
 from functools import cached_property
 from pathlib import Path
@@ -21,12 +23,14 @@ from dask_oarnight.backends.base import (
     StopCause,
     Submission,
     Unreadable,
+    Variables,
     booked_cores,
     call,
     hook_name,
     reading,
     refuse_job_mem,
     user_name,
+    with_absolute_paths,
 )
 from dask_oarnight.backends.pbs import commands, parsing
 from dask_oarnight.backends.queueing import Machine, Option, QueueingBackend
@@ -42,7 +46,8 @@ _SELECT = (
 
 def _environment() -> dict[str, str]:
     """Dates are read and printed on the caller's clock. Only UTC names every hour once."""
-    return os.environ | {"TZ": "UTC"}
+    # Some sites put qstat-cache in the place of qstat. It ignores TZ, and its answers are old.
+    return os.environ | {"TZ": "UTC", "QSCACHE_BYPASS": "1"}
 
 
 def _ask(*command: str) -> str:
@@ -63,6 +68,7 @@ class PbsBackend(QueueingBackend):
     title = "PBS"
     # qsig signals every process of the job. Those that have no handler ignore this one.
     cancel_signal = signal.SIGURG
+    kill_delay = 10
 
     @cached_property
     def _product(self) -> tuple[str, str]:
@@ -91,16 +97,23 @@ class PbsBackend(QueueingBackend):
         with reading("qstat -B", listing):
             return parsing.server_name(listing)
 
+    def settle(self, request: Request) -> tuple[Request, list[str]]:
+        return with_absolute_paths(request, commands.PREFIX, commands.LOG_OPTIONS), []
+
     def check(self, request: Request) -> list[str]:
-        refuse_job_mem(request, self.title)
-        self._refuse_what_only_oar_has(request, _SELECT)
+        complaints = self._what_only_oar_has(request, _SELECT)
         if request.nodes.least != request.nodes.most:
-            raise Refused(
-                f"PBS cannot honour nodes={str(request.nodes)!r}: it takes no range. Give a number."
+            complaints.add(
+                Refused(f"PBS cannot honour nodes={str(request.nodes)!r}: it takes no range. Give a number.")
             )
-        commands.extras(request)
-        commands.node_spec(request)
-        return []
+        with complaints.gathering():
+            refuse_job_mem(request, self.title)
+        with complaints.gathering():
+            commands.node_spec(request)
+        with complaints.gathering():
+            notes = queueing.output_notes(commands.extras(request), commands.LOG_OPTIONS)
+        complaints.raise_any()
+        return notes
 
     @cached_property
     def _node_listing(self) -> str:
@@ -120,7 +133,7 @@ class PbsBackend(QueueingBackend):
         request, window = submission.request, submission.window
         cores, hosts = booked_cores(request) or request.gpus or 1, []
         whole = commands.takes_whole_nodes(request)
-        by_gpus = request.gpus and not booked_cores(request)
+        by_gpus = request.gpus and not booked_cores(request) and not whole
         if whole or by_gpus or window.excluded:
             try:
                 machines = self._machines(request)
@@ -144,7 +157,20 @@ class PbsBackend(QueueingBackend):
                         "Ask for fewer nodes or cores."
                     )
         zone = named_zone(None) if self._dialect == "moab" else timezone.utc
+        if self._dialect == "pro" and commands.leaves_memory_open(request):
+            submission = replace(submission, request=replace(request, memory=self._memory_of(request, cores)))
         return commands.options(submission, self._dialect, cores, hosts, zone, time.time())
+
+    def _memory_of(self, request: Request, cores: int) -> int | None:
+        """The share that goes with those cores. A site's cgroups may give 256 MB to a job that asks for none."""
+        asked = commands.node_spec(request).get("ncpus", "").partition("=")[2]
+        cores = int(asked) if asked.isdigit() else cores
+        with suppress(BackendDown):  # The site's default then applies.
+            shares = [
+                m.memory * cores // m.cores for m in self._machines(request) if m.memory and m.cores >= cores
+            ]
+            return min(shares, default=0) // 2**20 * 2**20
+        return None
 
     def header(self, submission: Submission) -> str:
         header = queueing.header(self._options(submission), commands.PREFIX)
@@ -254,9 +280,17 @@ class PbsBackend(QueueingBackend):
         with suppress(OARNightError):  # Not every site lets nodes ask. The booking gives a good enough end.
             record = self._records([job_id]).get(job_id, {})
             job = self._job(job_id, record)
-            end = job.end if job.phase == "running" else None
+            end = parsing.end_of_running(job, record, time.time()) if job.phase == "running" else None
         nodes = parsing.granted_nodes(_node_file(), record, int(os.environ.get("NCPUS", 1)))
         return Allocation(os.environ.get("MOAB_JOBID", job_id), nodes, nodes[0].name, end)
 
     def on_node(self, node: str, command: Sequence[str], request: Request) -> list[str]:
         return ["pbsdsh", "-n", str(_node_file().index(node)), "--", *command]
+
+    def for_tasks(self, node: str, cores: int, scratch: Path) -> Variables:
+        node_file = scratch.with_name(f"{scratch.name}-nodes")
+        with node_file.open("x") as file:
+            file.write(f"{node}\n" * cores)
+        atexit.register(node_file.unlink, missing_ok=True)
+        # Open MPI would ask PBS itself.
+        return {"PBS_NODEFILE": str(node_file), "OMPI_MCA_ras": "^tm", "PRTE_MCA_ras": "^pbs,tm"}

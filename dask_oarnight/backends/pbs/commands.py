@@ -11,12 +11,14 @@ from dask_oarnight.backends import queueing
 from dask_oarnight.backends.base import Submission, booked_cores, hook_name, split_directives
 from dask_oarnight.backends.queueing import Option
 from dask_oarnight.errors import BadInput
+from dask_oarnight.options.complaints import Complaints
 from dask_oarnight.options.request import Request
 
 # "pro" is OpenPBS too, and "moab" is Torque behind Moab.
 Dialect = Literal["pro", "torque", "moab"]
 
 PREFIX = "#PBS"
+LOG_OPTIONS = ("-o", "-e")
 _OURS = {
     "-a": "reservation",
     "-N": "job_name",
@@ -35,12 +37,16 @@ _ADMISSION = re.compile(r"-[AP] |-W group_list=|-l (qos|storage|filesystems|part
 
 def extras(request: Request) -> list[Option]:
     options = split_directives(request.job_extra_directives, PREFIX)
+    complaints = Complaints()
     for option in options:
         ours = _OURS.get(option[0])
         for resource in option[-1].split(",") if option[0] == "-l" else ():
             ours = ours or _OUR_RESOURCES.get(resource.partition("=")[0])
         if ours:
-            raise BadInput(f"job_extra_directives: {' '.join(option)} would fight the booking. Use {ours}.")
+            complaints.add(
+                BadInput(f"job_extra_directives: {' '.join(option)} would fight the booking. Use {ours}.")
+            )
+    complaints.raise_any()
     return options
 
 
@@ -60,7 +66,14 @@ def node_spec(request: Request) -> dict[str, str]:
 
 
 def takes_whole_nodes(request: Request) -> bool:
-    return not (booked_cores(request) or request.gpus or node_spec(request).keys() & {"ncpus", "ppn"})
+    is_part = booked_cores(request) or request.gpus or node_spec(request).keys() & {"ncpus", "ppn"}
+    return request.one_per_node or not is_part
+
+
+def leaves_memory_open(request: Request) -> bool:
+    is_given = any("mem=" in words for words in (request.resource_spec or "", *request.job_extra_directives))
+    is_skipped = any(skip.strip("-=") == "mem" for skip in request.job_directives_skip)
+    return not (request.memory or is_given or is_skipped)
 
 
 def _clock(seconds: int) -> str:

@@ -17,6 +17,7 @@ from dask_oarnight.runs.states import Status
 Record = Mapping[str, Any]
 
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
+_LEAST_ZONE_SHIFT = 15 * 60
 _ENDED, _WAITING = ("F", "X", "C"), ("Q", "W", "H", "T", "M")
 _RUNNING = ("R", "E", "B", "S", "U")
 _UNREACHABLE = re.compile(
@@ -106,7 +107,19 @@ def job(job_id: str, record: Record) -> Job:
         start = _moment(record.get("estimated", {}).get("start_time") or record.get("Execution_Time"))
     walltime = clock_seconds(record.get("Resource_List", {}).get("walltime"))
     end = start + walltime if start and walltime else None
-    return Job(job_id, name, "waiting" if state in _WAITING else "running", start, end)
+    if state not in _WAITING:
+        return Job(job_id, name, "running", start, end)
+    comment = str(record.get("comment", "")).removeprefix("Not Running: ").rstrip(".")
+    return Job(job_id, name, "waiting", start, end, reason=comment and f"It waits, and PBS says: {comment}.")
+
+
+def end_of_running(running: Job, record: Record, now: float) -> float | None:
+    """The time that it has used is in no time zone, and tells if its start was printed in another."""
+    if not running.start or not running.end:
+        return None
+    by_use = now - clock_seconds(record.get("resources_used", {}).get("walltime"))
+    start = running.start if abs(running.start - by_use) < _LEAST_ZONE_SHIFT else by_use
+    return start + running.end - running.start
 
 
 def is_gone(job_id: str, complaints: str) -> bool:

@@ -5,7 +5,10 @@ import re
 import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from functools import cached_property
+from dataclasses import replace
+from datetime import tzinfo
+from functools import cached_property, partial
+from pathlib import Path
 
 from dask_oarnight import text
 from dask_oarnight.backends import held_jobs, queueing
@@ -16,13 +19,17 @@ from dask_oarnight.backends.base import (
     Job,
     StopCause,
     Submission,
+    Variables,
+    Window,
+    booked_cores,
     call,
     hook_name,
     logger,
     user_name,
+    with_absolute_paths,
 )
-from dask_oarnight.backends.queueing import Option, QueueingBackend
-from dask_oarnight.backends.slurm import commands, parsing
+from dask_oarnight.backends.queueing import Machine, Option, QueueingBackend
+from dask_oarnight.backends.slurm import closures, commands, limits, parsing, surroundings
 from dask_oarnight.errors import BackendDown, Refused
 from dask_oarnight.options.request import Request
 from dask_oarnight.planning.calendar import Period
@@ -48,6 +55,17 @@ def _ask(*command: str, patience: float = 1) -> str:
     return result.stdout
 
 
+def _guesses(request: Request) -> list[str]:
+    """What follows where the site hides its nodes."""
+    notes = []
+    if request.gpus and not booked_cores(request):
+        notes.append("Slurm does not show its nodes, so each GPU gets one core. Give cores for more.")
+    if request.nodes.most is None:
+        least = text.count(request.nodes.least, "node")
+        notes.append(f"Slurm does not show its nodes, so 'max' is {least}. Give a range, like nodes='1..16'.")
+    return notes
+
+
 class SlurmBackend(QueueingBackend):
     """Slurm through its commands."""
 
@@ -55,6 +73,10 @@ class SlurmBackend(QueueingBackend):
     title = "Slurm"
     warning_earliness = commands.WARNING_EARLINESS
     nodes_submit = True
+    kill_delay = 30
+
+    def __init__(self) -> None:
+        self._answers: dict[tuple[str, ...], list[dict[str, str]]] = {}
 
     def version(self) -> str:
         return parsing.version(_ask("sbatch", "--version"))
@@ -62,12 +84,18 @@ class SlurmBackend(QueueingBackend):
     def identity(self) -> str:
         return parsing.identity(_ask("scontrol", "show", "config"))
 
+    def settle(self, request: Request) -> tuple[Request, list[str]]:
+        return with_absolute_paths(request, commands.PREFIX, commands.LOG_OPTIONS), []
+
     def check(self, request: Request) -> list[str]:
-        self._refuse_what_only_oar_has(request, _SELECT)
+        complaints = self._what_only_oar_has(request, _SELECT)
         if request.resource_spec:
-            raise Refused("Slurm has no resource_spec. Give one node's share as cores, memory and gpus.")
-        commands.extras(request)
-        notes = []
+            complaints.add(
+                Refused("Slurm has no resource_spec. Give one node's share as cores, memory and gpus.")
+            )
+        with complaints.gathering():
+            notes = queueing.output_notes(commands.extras(request).values(), commands.LOG_OPTIONS)
+        complaints.raise_any()
         if request.nodes.least != request.nodes.most:
             notes.append(
                 f"Slurm grants the nodes that are free at the start: {request.nodes.least} at least."
@@ -98,31 +126,90 @@ class SlurmBackend(QueueingBackend):
         machines = {m.name: m for p in self._partitions(request) for m in p.machines}
         return self._availability(queueing.suitable(list(machines.values()), request), excluded)
 
-    def _options(self, submission: Submission) -> list[Option]:
-        request, excluded = submission.request, list(submission.window.excluded)
-        machines: list[queueing.Machine] = []
-        with suppress(BackendDown):  # sbatch will have the last word.
-            partitions = self._partitions(request)
-            machines = [m for partition in partitions for m in partition.machines if m.suits(request)]
-            self._check_limit(submission, partitions)
-            # Slurm refuses a name that it does not know.
-            known = {name for partition in partitions for name in partition.names}
-            excluded = [host for host in excluded if host in known]
-        return commands.options(submission, excluded, machines, time.time())
+    def _machines(self, request: Request, partitions: Sequence[parsing.Partition]) -> list[Machine]:
+        """Those that suit the job, with the cores that it can have. sinfo counts reserved cores and threads too."""
+        machines = [m for partition in partitions for m in partition.machines if m.suits(request)]
+        samples = {(machine.cores, machine.gpus): machine.name for machine in machines}
+        usable, one_thread = {}, commands.has_one_thread_per_core(request)
+        for node in self._shown("node", ",".join(samples.values())) if samples else ():
+            with suppress(KeyError, ValueError):  # sinfo's count stands.
+                usable[node["NodeName"]] = parsing.usable_cores(node, one_thread)
+        return [replace(m, cores=usable.get(samples[m.cores, m.gpus], m.cores)) for m in machines]
 
-    @staticmethod
-    def _check_limit(submission: Submission, partitions: list[parsing.Partition]) -> None:
-        """Slurm would accept the job, and leave it pending all night. A QOS can lift the limit."""
-        if "--qos" in commands.extras(submission.request) or "SBATCH_QOS" in os.environ:
-            return
-        walltime = submission.window.walltime
-        longest = max(partitions, key=lambda partition: partition.limit or walltime)
-        if longest.limit and walltime > longest.limit:
-            raise Refused(
-                f"Partition {longest.name} allows {text.duration(longest.limit)}, not {text.duration(walltime)}. "
-                f"Give walltime='{longest.limit // 3600}:{longest.limit // 60 % 60:02}' (max_attempts adds "
-                "more jobs), or another queue."
+    def _shown(self, *what: str) -> list[dict[str, str]]:
+        """Nothing, where the site keeps it private."""
+        if what not in self._answers:
+            try:
+                self._answers[what] = parsing.records(
+                    _ask("scontrol", "--oneliner", "--all", "show", *what, patience=1 / 4)
+                )
+            except BackendDown as error:
+                logger.debug("%s", error)
+                return []
+        return self._answers[what]
+
+    @cached_property
+    def _accounting(self) -> limits.Accounting | None:
+        """None where limits may apply that we cannot read."""
+        try:
+            settings = parsing.configuration_settings(_ask("scontrol", "show", "config", patience=1 / 4))
+            if "limits" not in settings.get("AccountingStorageEnforce", ""):
+                return limits.Accounting({}, [])
+            show = partial(_ask, "sacctmgr", "--noheader", "--parsable2", "show", patience=1 / 4)
+            qualities = show("qos", f"format={limits.QOS_FORMAT}")
+            user = show("user", user_name(), "withassoc", f"format={limits.USER_FORMAT}")
+            return limits.accounting(qualities, user, settings["ClusterName"])
+        except BackendDown as error:
+            logger.debug("%s", error)
+            return None
+
+    def _limits(self, request: Request, partition: parsing.Partition) -> list[limits.Limit]:
+        given = {name: option[-1] for name, option in commands.extras(request).items()}
+        account = given.get("--account") or request.project or os.environ.get("SBATCH_ACCOUNT")
+        qos = given.get("--qos") or os.environ.get("SBATCH_QOS")
+        settings = (each for each in self._shown("partition") if each.get("PartitionName") == partition.name)
+        return limits.in_force(partition, next(settings, {}), self._accounting, account, qos)
+
+    def _known_partitions(self, request: Request) -> list[parsing.Partition]:
+        """Where sinfo tells nothing, one that stands for any. sbatch will have the last word."""
+        try:
+            return self._partitions(request)
+        except BackendDown:
+            return [parsing.Partition(request.queue or "", True, None, [], [])]
+
+    def fit(self, request: Request, window: Window, zone: tzinfo) -> Window:
+        """The job may run in any of its partitions, so the one that allows most counts."""
+        partitions = self._known_partitions(request)
+        fitted, refusals = [], []
+        for partition in partitions:
+            share = commands.known_share(request, self._machines(request, [partition]))
+            try:
+                fitted.append(limits.fit(window, request, share, self._limits(request, partition)))
+            except Refused as error:
+                refusals.append(error)
+        if not fitted:
+            raise refusals[0]
+        window = max(fitted, key=lambda each: (each.walltime, each.nodes))
+        hosts = {machine.name for machine in self._machines(request, partitions)}
+        if not hosts:
+            return replace(window, notes=(*window.notes, *_guesses(request)))
+        if "--reservation" in commands.extras(request) or "SBATCH_RESERVATION" in os.environ:
+            return window
+        reservations = self._shown("reservation")
+        with suppress(KeyError, ValueError):  # Slurm's own prediction will show it.
+            window = closures.fit(
+                window, request, closures.closures(reservations, hosts, request.nodes.least), zone
             )
+        return window
+
+    def _options(self, submission: Submission) -> list[Option]:
+        partitions = self._known_partitions(submission.request)
+        # Slurm refuses a name that it does not know.
+        known = {name for partition in partitions for name in partition.names}
+        excluded = [host for host in submission.window.excluded if host in known or not known]
+        return commands.options(
+            submission, excluded, self._machines(submission.request, partitions), time.time()
+        )
 
     def header(self, submission: Submission) -> str:
         return queueing.header(self._options(submission), commands.PREFIX)
@@ -135,7 +222,18 @@ class SlurmBackend(QueueingBackend):
         return self._sbatch(self._options(submission), "exec " + text.shell_line(submission.command))
 
     def attach_hook(self, submission: Submission, job_id: str) -> None:
-        self._sbatch(commands.hook_options(submission, job_id), queueing.hook_script(submission, job_id))
+        request = submission.request
+        least = limits.smallest_job(self._limits(request, self._known_partitions(request)[0]))
+        if request.gpus and not self._accounting:
+            least[limits.GPU] = 1  # Many a QOS for GPUs starts no job without one.
+        late_check = commands.late_check(submission)
+        if not late_check or request.max_attempts > 1 or request.notify:
+            options = commands.hook_options(submission, ("--dependency", f"afterany:{job_id}"), least)
+            self._sbatch(options, queueing.hook_script(submission, job_id))
+        if late_check:
+            with suppress(Refused):  # A job that starts too late books the next night by itself.
+                options = commands.hook_options(submission, late_check, least)
+                self._sbatch(options, "exec " + text.shell_line(submission.hook or ()))
 
     def drop_hook(self, job_name: str) -> None:
         _ask("scancel", f"--user={user_name()}", "--state=PENDING", f"--name={hook_name(job_name)}")
@@ -192,6 +290,9 @@ class SlurmBackend(QueueingBackend):
             return parsing.stop_cause(_ask("squeue", "--noheader", *selection, patience=1 / 12))
         return None
 
+    def end_of_grace(self) -> float:
+        return self.allocation().end or 0
+
     def held_job(self, job_id: str) -> HeldJob:
         result = call(
             ["scontrol", "--details", "show", "job", job_id], _environment() | {"SLURM_TIME_FORMAT": "%s"}
@@ -218,6 +319,12 @@ class SlurmBackend(QueueingBackend):
 
     def on_node(self, node: str, command: Sequence[str], request: Request) -> list[str]:
         return commands.step(node, command, request, os.environ)
+
+    def for_the_script(self) -> Variables:
+        return surroundings.of_the_script(os.environ)
+
+    def for_tasks(self, node: str, cores: int, scratch: Path) -> Variables:
+        return surroundings.of_a_task(os.environ, node, cores)
 
     def is_node_fault(self, status: int, output: str) -> bool:
         return parsing.is_node_fault(output)

@@ -1,7 +1,8 @@
 """Builds the arguments of ``sbatch`` and ``srun``. Pure functions."""
 
 import math
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from dask_oarnight.backends import queueing
@@ -14,7 +15,9 @@ from dask_oarnight.backends.base import (
     split_directives,
 )
 from dask_oarnight.backends.queueing import Machine, Option
+from dask_oarnight.backends.slurm import limits
 from dask_oarnight.errors import BadInput
+from dask_oarnight.options.complaints import Complaints
 from dask_oarnight.options.request import Request
 from dask_oarnight.planning.durations import MINUTE
 
@@ -22,6 +25,7 @@ PREFIX = "#SBATCH"
 # Slurm looks at the clock now and then, and signals up to this long before it was asked to.
 WARNING_EARLINESS = MINUTE
 
+LOG_OPTIONS = ("-o", "--output", "-e", "--error")
 _LONG_NAMES = {
     "-A": "--account",
     "-C": "--constraint",
@@ -34,7 +38,9 @@ _LONG_NAMES = {
     "-a": "--array",
     "-b": "--begin",
     "-c": "--cpus-per-task",
+    "-e": "--error",
     "-n": "--ntasks",
+    "-o": "--output",
     "-p": "--partition",
     "-q": "--qos",
     "-t": "--time",
@@ -43,7 +49,8 @@ _LONG_NAMES = {
 _OURS = {
     **dict.fromkeys(("--begin", "--deadline"), "reservation"),
     **dict.fromkeys(("--time", "--time-min"), "walltime"),
-    **dict.fromkeys(("--nodes", "--ntasks", "--ntasks-per-node"), "nodes"),
+    "--nodes": "nodes",
+    **dict.fromkeys(("--ntasks", "--ntasks-per-node"), "ranks_per_node, or give it to srun in the script"),
     **dict.fromkeys(
         ("--gpus", "--gpus-per-node", "--gpus-per-task"), "gpus, with --gres=gpu:MODEL:N for a model"
     ),
@@ -59,7 +66,7 @@ _OURS = {
 }
 # By default a job gets the login node's limits on CPU time and memory, which are meant to stop long work.
 _OWN_LIMITS = ("--propagate", "NONE")
-# What a step is told of itself, and would pass on to the steps that it starts.
+# What a step is told of itself, and would pass on to the agents' steps.
 _OF_THE_STEP = (
     *(
         "SLURM_NNODES",
@@ -71,6 +78,7 @@ _OF_THE_STEP = (
     ),
     *("SLURM_CPU_BIND", "SLURM_CPU_BIND_LIST", "SLURM_CPU_BIND_TYPE", "SLURM_CPU_BIND_VERBOSE"),
 )
+_MEMORY_BY_PART = {"--mem-per-cpu", "--mem-per-gpu"}
 # What a site may demand of any job, however small.
 _ADMISSION = ("--account", "--qos", "--constraint", "--wckey", "--licenses")
 
@@ -82,10 +90,14 @@ def _name(option: Option) -> str:
 def extras(request: Request) -> dict[str, Option]:
     """``job_extra_directives``, by the long name of each option."""
     options = split_directives(request.job_extra_directives, PREFIX)
+    complaints = Complaints()
     for option in options:
         # sbatch takes any unambiguous start of a long option.
         if ours := next((name for name in _OURS if name.startswith(_name(option))), None):
-            raise BadInput(f"job_extra_directives: {option[0]} would fight the booking. Use {_OURS[ours]}.")
+            complaints.add(
+                BadInput(f"job_extra_directives: {option[0]} would fight the booking. Use {_OURS[ours]}.")
+            )
+    complaints.raise_any()
     return {_name(option): option for option in options}
 
 
@@ -111,21 +123,45 @@ def _timing(submission: Submission, now: float) -> list[Option]:
     options: list[Option] = [("--time", _minutes(window.walltime))]
     if shortest := queueing.shortest_walltime(submission):
         options.append(("--time-min", _minutes(shortest)))
+    elif window.deadline:
+        # With it, Slurm would not shorten a job to fit a gap. Without it, ``late_check`` ends the wait.
+        options.append(("--deadline", f"uts{window.deadline}"))
     if window.start > now:
         options.append(("--begin", f"uts{window.start}"))
-    if window.deadline:
-        options.append(("--deadline", f"uts{window.deadline}"))
     return options
+
+
+def has_one_thread_per_core(request: Request) -> bool:
+    given = extras(request)
+    return "nomultithread" in given.get("--hint", ()) or "1" in given.get("--threads-per-core", ())
+
+
+def cores_asked(request: Request, machines: Sequence[Machine]) -> int | None:
+    """None for whole nodes."""
+    by_gpus = request.gpus and not request.one_per_node and queueing.cores_for_gpus(machines, request.gpus)
+    return booked_cores(request) or by_gpus or None
+
+
+def known_share(request: Request, machines: Sequence[Machine]) -> dict[str, int]:
+    """The least that the job takes of each node, in the resources of ``limits``. What is unknown is left out."""
+    given, cores = extras(request), cores_asked(request, machines)
+    named = re.search(r"\bgpu(?::[^:,]*[^\d:,][^:,]*)?(?::(\d+))?", given.get("--gres", ("",))[-1])
+    share = {limits.NODE: 1, limits.GPU: int(named[1] or 1) if named else request.gpus or 0}
+    if "--cpus-per-gpu" not in given and (cores or machines):
+        share[limits.CPU] = cores or min(machine.cores for machine in machines)
+    if request.memory and not request.job_mem and not given.keys() & {"--mem", *_MEMORY_BY_PART}:
+        share[limits.MEMORY] = math.ceil(request.memory / 2**20)
+    return share
 
 
 def _share(request: Request, given: dict[str, Option], machines: Sequence[Machine]) -> list[Option]:
     """What the job takes of each node."""
-    cores = booked_cores(request) or (request.gpus and queueing.cores_for_gpus(machines, request.gpus))
+    cores = cores_asked(request, machines)
     options: list[Option] = []
     # Slurm refuses to be told the cores in two ways.
     if "--cpus-per-gpu" not in given:
         options.append(("--cpus-per-task", str(cores)) if cores else ("--exclusive",))
-    if not given.keys() & {"--mem-per-cpu", "--mem-per-gpu"}:
+    if not given.keys() & _MEMORY_BY_PART:
         if request.job_mem:
             options.append(("--mem", request.job_mem))
         elif request.memory:
@@ -160,7 +196,7 @@ def options(
     needed: list[Option] = [
         ("--job-name", submission.name),
         ("--nodes", f"{least}-{window.nodes}" if least < window.nodes else str(window.nodes)),
-        ("--ntasks-per-node", "1"),
+        *([("--ntasks-per-node", "1")] if cores_asked(request, machines) else []),
         *_timing(submission, now),
         ("--chdir", "/"),
         # When a node fails, the others go on. By default Slurm would start the whole job again.
@@ -188,11 +224,31 @@ def options(
     return [_spelled(option) for option in (*needed, *merged.values())]
 
 
-def hook_options(submission: Submission, job_id: str) -> list[Option]:
+def late_check(submission: Submission) -> Option | None:
+    """For a job that Slurm does not hold to its window: when to look whether it still waits."""
+    window, shortest = submission.window, queueing.shortest_walltime(submission)
+    return ("--begin", f"uts{window.deadline - shortest + 1}") if window.deadline and shortest else None
+
+
+def hook_options(submission: Submission, timing: Option, least: Mapping[str, int]) -> list[Option]:
+    """``least`` is what the site demands of any job."""
+    nodes = least.get(limits.NODE, 1)
+    each = {resource: math.ceil(amount / nodes) for resource, amount in least.items()}
+    sizes = {
+        limits.CPU: ("--cpus-per-task", "{}"),
+        limits.GPU: ("--gres", "gpu:{}"),
+        limits.MEMORY: ("--mem", "{}M"),
+    }
     options: list[Option] = [
         ("--job-name", hook_name(submission.name)),
-        ("--dependency", f"afterany:{job_id}"),
-        ("--ntasks", "1"),
+        timing,
+        ("--ntasks", str(nodes)),
+        ("--nodes", str(nodes)),
+        *(
+            (name, form.format(each[resource]))
+            for resource, (name, form) in sizes.items()
+            if resource in each
+        ),
         _OWN_LIMITS,
         ("--time", _minutes(queueing.HOOK_WALLTIME)),
         ("--chdir", "/"),

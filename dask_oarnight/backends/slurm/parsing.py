@@ -4,18 +4,19 @@ import hashlib
 import itertools
 import re
 import subprocess
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from dask_oarnight.backends import held_jobs
 from dask_oarnight.backends.base import HeldJob, Job, Node, OverLimit, StopCause, Unreadable, reading
 from dask_oarnight.backends.queueing import Machine, words_of
+from dask_oarnight.backends.slurm import waiting
 from dask_oarnight.errors import BackendDown, Refused
 from dask_oarnight.runs.states import Status
 
 # The name comes last, since it may hold anything.
-QUEUE_FORMAT = "JobID:|,State:|,StartTime:|,EndTime:|,exit_code:|,Name:"
+QUEUE_FORMAT = "JobID:|,State: ,Reason:|,StartTime:|,EndTime:|,exit_code:|,Name:"
 ACCOUNTING_FORMAT = "JobIDRaw,State,Start,End,ExitCode,JobName"
 STOP_FORMAT = "State:|,Reason:|,PreemptTime:"
 NODE_FORMAT = "%N|%P|%T|%c|%m|%l|%G"
@@ -107,11 +108,13 @@ def _exit(status: str) -> tuple[int, int]:
 def _job(job_id: str, state: str, start: str, end: str, exit_status: str, name: str) -> Job:
     if not re.fullmatch(r"\d+\S*", job_id):
         raise ValueError(job_id)
-    # sacct says "CANCELLED by UID".
-    state = state.partition(" ")[0]
+    # After the state, squeue gives its reason, and sacct who cancelled the job.
+    state, _, why = state.partition(" ")
     code, signal = _exit(exit_status)
-    if state in _WAITING or state in _RUNNING:
-        return Job(job_id, name, "waiting" if state in _WAITING else "running", _epoch(start), _epoch(end))
+    if state in _WAITING:
+        return Job(job_id, name, "waiting", _epoch(start), _epoch(end), reason=waiting.in_words(why))
+    if state in _RUNNING:
+        return Job(job_id, name, "running", _epoch(start), _epoch(end))
     if state in _ENDINGS:
         status, reason = _ENDINGS[state]
     elif state not in ("COMPLETED", "FAILED"):
@@ -122,7 +125,8 @@ def _job(job_id: str, state: str, start: str, end: str, exit_status: str, name: 
         status, reason = Status.INTERRUPTED, f"The supervisor of job {{}} was killed by signal {signal}."
     else:
         status, reason = Status.FAILED, f"Job {{}} exited with status {code} and left no account."
-    return Job(job_id, name, "ended", _epoch(start), _epoch(end), False, status, reason.format(job_id))
+    ended = Job(job_id, name, "ended", _epoch(start), _epoch(end), False, status, reason.format(job_id))
+    return replace(ended, found_no_room=state == "DEADLINE")
 
 
 def jobs(command: str, output: str) -> dict[str, Job]:
@@ -158,16 +162,36 @@ def version(output: str) -> str:
     raise Unreadable("sbatch --version", output)
 
 
+def configuration_settings(configuration: str) -> dict[str, str]:
+    """From ``scontrol show config``."""
+    return dict(re.findall(r"^(\S+) *= (.*?) *$", configuration, re.MULTILINE))
+
+
+def records(listing: str) -> list[dict[str, str]]:
+    """From ``scontrol --oneliner show``. A value with spaces is cut at the first."""
+    found = (dict(re.findall(r"(?:^| )(\w+)=(\S*)", line)) for line in listing.splitlines())
+    return [record for record in found if record]
+
+
+def usable_cores(node: Mapping[str, str], one_thread_each: bool) -> int:
+    """What a job can have of a node in ``scontrol show node``, which may keep some cores for its system."""
+    threads = int(node["ThreadsPerCore"])
+    usable = int(node.get("CPUEfctv") or int(node["CPUTot"]) - int(node.get("CoreSpecCount", 0)) * threads)
+    # A site may count cores, not threads, as its CPUs.
+    counts_threads = int(node["CPUTot"]) > int(node["Sockets"]) * int(node["CoresPerSocket"])
+    return usable // threads if one_thread_each and counts_threads else usable
+
+
 def identity(configuration: str) -> str:
-    """From ``scontrol show config``. The name is not enough: every default installation is called "cluster"."""
-    settings = dict(re.findall(r"^(\S+) *= (.*?) *$", configuration, re.MULTILINE))
+    """The name is not enough: every default installation is called "cluster"."""
+    settings = configuration_settings(configuration)
     with reading("scontrol show config", configuration):
         name = settings["ClusterName"]
     controller = f"{settings.get('SlurmctldHost[0]')} {settings.get('StateSaveLocation')}"
     return f"{name} ({hashlib.sha256(controller.encode()).hexdigest()[:6]})"
 
 
-def _limit(value: str) -> int | None:
+def time_limit(value: str) -> int | None:
     if value in ("infinite", "n/a"):
         return None
     match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", value)
@@ -182,7 +206,7 @@ def partitions(output: str) -> list[Partition]:
 
     def add_node(node: str, marked: str, state: str, cores: str, memory: str, limit: str, gres: str) -> None:
         name = marked.rstrip("*")
-        partition = found.setdefault(name, Partition(name, marked != name, _limit(limit), [], []))
+        partition = found.setdefault(name, Partition(name, marked != name, time_limit(limit), [], []))
         partition.names.append(node)
         if not state.startswith(_OUT_OF_SERVICE):
             partition.machines.append(_machine(node, cores, memory, gres))

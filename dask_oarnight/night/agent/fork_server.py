@@ -15,6 +15,8 @@ from collections.abc import Collection, Sequence
 from multiprocessing import forkserver, resource_tracker, util
 from typing import NoReturn
 
+from dask_oarnight.night.common import warning
+
 _PRELOAD = "dask_oarnight.night.worker.forkserver_preload"
 # Half a second that each worker would spend otherwise, and that a script without it should not.
 _NEEDS_PANDAS = re.compile(rb"\b(pandas|dataframe|xarray)\b")
@@ -65,6 +67,8 @@ def _serve(command: Sequence[str], unwanted: Collection[int]) -> NoReturn:
             os.close(descriptor)
         # Its lock is held, and a task may want a fork server of its own.
         importlib.reload(forkserver)
+        # Its death would pass for that of every worker.
+        warning.outlive()
         code, *arguments = command[command.index("-c") + 1 :]
         sys.argv = ["-c", *arguments]
         main = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")

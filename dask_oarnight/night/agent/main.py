@@ -7,24 +7,24 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dask_oarnight import dask_internals
 from dask_oarnight.freezing import view
 from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.night.agent import environment, fork_server, gpu_check, health
 from dask_oarnight.night.agent.memory_watch import MemoryWatch
+from dask_oarnight.night.agent.node_ranks import NodeRanks
 from dask_oarnight.night.agent.task_watch import TaskWatch
 from dask_oarnight.night.agent.worker_logs import WorkerLogs
-from dask_oarnight.night.common import messages, process
+from dask_oarnight.night.common import gpus, messages, process, warning
 from dask_oarnight.night.common.gpus import Gpu
 from dask_oarnight.night.common.link import Link
 from dask_oarnight.night.common.placement import Placement
-from dask_oarnight.night.common.plan import Plan, forks_workers, scratch_notes, scratch_path
+from dask_oarnight.night.common.plan import Plan, forks_workers, free_port, scratch_notes, scratch_path
 from dask_oarnight.night.common.staging import Delivery, Staging
 from dask_oarnight.observer import building
 from dask_oarnight.runs import events, files, prologue_errors
@@ -40,14 +40,16 @@ _PAUSES_FOR_ROOM = (2, 6, 16)
 
 
 def serve_node(folder: RunFolder, attempt: int, node: str) -> None:
-    plan, settings = Plan.read(folder, attempt), environment.dask_settings(folder)
+    plan, settings, request = Plan.read(folder, attempt), environment.dask_settings(folder), folder.request
     try:
         for_observer, no_observer = plan.observer_variables(folder), None
     except building.Unavailable as error:
         for_observer, no_observer = {}, error
-    environment.prepare(folder, settings, plan.nodes[node][0], for_observer)
+    if request.dask:
+        environment.prepare(folder, settings, plan.nodes[node][0], for_observer)
     scratch = plan.control_scratch if node == plan.control_node else scratch_path(folder.request, folder.id)
     process.announce(folder, attempt, scratch)
+    environment.keep_launchers_here(folder, node, plan.nodes[node][0], Path(scratch))
     inherited = fork_server.open_descriptors()
     loop = asyncio.new_event_loop()
     # Before the imports: the supervisor waits for the files of those agents only that have greeted it.
@@ -57,7 +59,7 @@ def serve_node(folder: RunFolder, attempt: int, node: str) -> None:
         link.send(messages.Note(f"On {node}: {building.consequence(no_observer, plan.saves_results)}"))
     has_forkserver = False
     method = settings.get("distributed.worker.multiprocessing-method", "forkserver")
-    if forks_workers(folder.request) and method == "forkserver":
+    if request.dask and forks_workers(request) and method == "forkserver":
         # Without it, nannies spawn their workers. If it is Dask that fails, the agent's own import says so.
         with suppress(Exception):
             snapshot = Snapshot(folder.code(plan.code_version))
@@ -77,9 +79,10 @@ async def _cancel_other_tasks() -> None:
 
 
 def _forget_signals() -> None:
-    """A worker that is forked from the agent would otherwise pass its own SIGTERM on to it."""
+    """A worker that is forked from the agent would otherwise pass its own signals on to it."""
     signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for number in warning.SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
 
 
 class _NotStaged(Exception):
@@ -94,6 +97,7 @@ class _Agent:
         self._attempt = int(os.environ[process.ATTEMPT])
         self._staging = Staging(scratch, node, Placement(folder, self._attempt))
         self._workers: NodeWorkers | None = None
+        self._ranks: NodeRanks | None = None
         self._watch: TaskWatch | None = None
         self._memory: MemoryWatch | None = None
         self._logs: WorkerLogs | None = None
@@ -109,18 +113,16 @@ class _Agent:
             link.send(messages.Note(words))
         self._preparation = asyncio.create_task(self._prepare(link))
         orders = asyncio.create_task(self._obey(link))
-        if request.stage_out or request.job_script_epilogue:
-            # Slurm and PBS end a job with this signal to each of its processes, and kill them later.
-            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, orders.cancel)
-            os.register_at_fork(after_in_child=_forget_signals)
+        for number in warning.SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, link.send, messages.Warned(number, True))
+        os.register_at_fork(after_in_child=_forget_signals)
         await asyncio.wait([orders])
         # Also reached when the supervisor has died: files still go home.
         self._preparation.cancel()
         await self._stop_workers()
-        is_home = self._wrap_up(link, is_heard=not orders.cancelled() and orders.result())
+        is_home = self._wrap_up(link, is_heard=orders.result())
         shutil.rmtree(process.worker_directory(), ignore_errors=True)
-        script_may_write = orders.cancelled() and self._node == self._plan.control_node
-        if is_home and not script_may_write:
+        if is_home:
             shutil.rmtree(self._scratch, ignore_errors=True)
         link.writer.close()
         with suppress(OSError, asyncio.TimeoutError):  # The supervisor may be gone.
@@ -139,6 +141,11 @@ class _Agent:
                     self._workers.keep_up(names, enforce)
                 case messages.Renew():
                     self._preparation = asyncio.create_task(self._renew(link, message, self._preparation))
+                case messages.StartRanks() if self._ranks:
+                    with self._reporting_trouble(link):
+                        self._ranks.start(message)
+                case messages.SignalRanks(number) if self._ranks:
+                    self._ranks.signal(number)
                 case messages.AskTasks():
                     self._reply(self._tell_tasks(link))
                 case messages.CheckNode():
@@ -176,9 +183,12 @@ class _Agent:
         link.send(messages.RunningTasks(await asyncio.to_thread(self._watch.running) if self._watch else []))
 
     async def _stop_workers(self) -> None:
-        if self._watch and self._memory:
+        if self._watch:
             self._watch.close()
+        if self._memory:
             self._memory.close()
+        if self._ranks:
+            await self._ranks.close()
         if self._workers:
             await self._workers.close()
         if self._logs:
@@ -220,19 +230,50 @@ class _Agent:
             # Not in the thread: the order to finish may have come already, and the epilogue needs the folder.
             health.check_scratch(self._scratch, is_new=self._node != self._plan.control_node)
             checks = asyncio.get_running_loop().run_in_executor(None, self._check)
-            with process.lasting_imports():
-                import_module("dask_oarnight.night.agent.node_workers")
+            if self._folder.request.dask:
+                with process.lasting_imports():
+                    import_module("dask_oarnight.night.agent.node_workers")
             findings = await checks
             self._gpus, self._checked = findings.gpus, True
             for words in findings.notes(self._node):
                 link.send(messages.Note(words))
-            process.apply_dask_settings(self._folder)
-            gpu_check.keep_dask_from_bad_cards(findings)
-            if self._has_forkserver:
-                dask_internals.use_running_forkserver()
-            self._offer_workers(link)
+            if self._folder.request.dask:
+                self._set_dask_up(findings)
+            self._offer(link)
 
-    def _offer_workers(self, link: Link) -> None:
+    def _set_dask_up(self, findings: gpu_check.Findings) -> None:
+        from dask_oarnight import dask_internals
+
+        process.apply_dask_settings(self._folder)
+        gpu_check.keep_dask_from_bad_cards(findings)
+        if self._has_forkserver:
+            dask_internals.use_running_forkserver()
+
+    def _offer(self, link: Link) -> None:
+        loop = asyncio.get_running_loop()
+
+        def note(words: str) -> None:
+            loop.call_soon_threadsafe(link.send, messages.Note(words))
+
+        os.mkdir(process.worker_directory(), 0o700)
+        if self._folder.request.dask:
+            self._offer_workers(link, note)
+        else:
+            self._offer_node(link, note)
+
+    def _offer_node(self, link: Link, note: Callable[[str], None]) -> None:
+        folder, plan, meeting_point = self._folder, self._plan, None
+        self._watch = TaskWatch(folder, Snapshot(folder.code(plan.code_version)), link, self._gpus)
+        if folder.request.ranks_per_node:
+            shared = gpus.variables(self._gpus)
+            with suppress(building.Unavailable):  # It has been told.
+                shared |= plan.observer_variables(folder)
+            self._ranks = NodeRanks(folder, self._attempt, plan, self._node, link, shared, note)
+            address = link.writer.get_extra_info("sockname")[0]
+            meeting_point = address, free_port(address, hold=True)
+        link.send(messages.Offer({}, self._has_fast_network, plan.restarts, meeting_point))
+
+    def _offer_workers(self, link: Link, note: Callable[[str], None]) -> None:
         from dask_oarnight.night.agent.node_workers import NodeWorkers
 
         folder, plan = self._folder, self._plan
@@ -240,22 +281,18 @@ class _Agent:
         self._workers = NodeWorkers(folder, plan, self._node, link, self._gpus, self._has_fast_network)
         self._watch = TaskWatch(folder, snapshot, link, self._gpus)
         self._memory = MemoryWatch(link, self._workers.limit_of)
-        loop = asyncio.get_running_loop()
-
-        def note(words: str) -> None:
-            loop.call_soon_threadsafe(link.send, messages.Note(words))
-
         self._logs = WorkerLogs(folder, self._attempt, plan, self._workers.number, note)
 
     async def _renew(self, link: Link, order: messages.Renew, earlier: "asyncio.Task[None]") -> None:
         """Start afresh for the code that came during a hold. Scratch keeps what the first script left in it."""
         await earlier
-        if not self._workers:
+        if not self._watch:
             return
         with self._reporting_trouble(link):
             await self._stop_workers()
             shutil.rmtree(process.worker_directory(), ignore_errors=True)
-            process.leave()
+            if self._workers:
+                process.leave()
             # The workers read the plan too, so none may start while NFS still shows this node the old one.
             while self._plan.restarts < order.restarts:
                 await asyncio.sleep(0.05)
@@ -264,7 +301,7 @@ class _Agent:
                     self._plan = Plan.read(self._folder, self._attempt)
             if order.restage:
                 await asyncio.to_thread(self._stage_in)
-            self._offer_workers(link)
+            self._offer(link)
 
     @contextmanager
     def _reporting_trouble(self, link: Link) -> Iterator[None]:
@@ -276,7 +313,8 @@ class _Agent:
             link.send(messages.NodeTrouble("broken", str(error)))
         except Exception as error:
             traceback.print_exc()
-            link.send(messages.NodeTrouble("broken", f"Dask cannot start in {sys.executable}: {error!r}"))
+            what = "Dask" if self._folder.request.dask else "Its agent"
+            link.send(messages.NodeTrouble("broken", f"{what} cannot start in {sys.executable}: {error!r}"))
 
     def _check(self) -> gpu_check.Findings:
         request = self._folder.request
@@ -285,7 +323,9 @@ class _Agent:
         findings = gpu_check.Findings()
         if request.gpus:
             _, gpus_per_task = self._folder.record.task_size or (1, 1)
-            findings = gpu_check.check(self._node, request.gpus, least=gpus_per_task)
+            # A rank takes the card of its number, and a measurement needs the same cards everywhere.
+            needed = request.gpus if request.one_per_node else request.ranks_per_node or gpus_per_task
+            findings = gpu_check.check(self._node, request.gpus, least=min(needed, request.gpus))
         if request.health_check:
             health.run_health_check(request.health_check, self._plan.directory, self._node)
         self._stage_in()

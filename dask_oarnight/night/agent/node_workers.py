@@ -20,7 +20,7 @@ from dask_oarnight import dask_internals
 from dask_oarnight.freezing.commands import STARTUP
 from dask_oarnight.night.agent.preloads import Preloads
 from dask_oarnight.night.agent.sizing import WorkerSize, divide
-from dask_oarnight.night.common import joined, messages, process
+from dask_oarnight.night.common import cgroups, joined, messages, process
 from dask_oarnight.night.common.gpus import Gpu
 from dask_oarnight.night.common.gpus import variables as gpu_variables
 from dask_oarnight.night.common.link import Link
@@ -34,6 +34,7 @@ from dask_oarnight.runs.worker_names import worker_name
 logger = logging.getLogger("dask_oarnight.agent")
 
 _WORKER_SETUP = "dask_oarnight.night.worker.preload"
+_NANNY_SETUP = "dask_oarnight.night.worker.nanny_preload"
 # The command line has no way to say "no limit".
 _A_YEAR = 365 * 86400
 
@@ -53,10 +54,12 @@ class NodeWorkers:
         self._has_fast_network, self.uses_fast_network = has_fast_network, False
         self._security = dask_security(folder)
         self._directory = str(process.worker_directory())
-        os.mkdir(self._directory, 0o700)
         cores, granted = plan.nodes[node]
         share = min(cores / (psutil.cpu_count(logical=False) or cores), 1)
-        memory = min(granted or int(psutil.virtual_memory().total * share), MEMORY_LIMIT)
+        memory = int(
+            min(granted or psutil.virtual_memory().total * share, MEMORY_LIMIT, cgroups.memory_limit())
+        )
+        cores = cgroups.usable_cores(cores)
         is_control = node == plan.control_node
         sizes, notes = divide(self._request, cores, memory, gpus, is_control, folder.record.task_size)
         self._sizes = {worker_name(node, index): size for index, size in enumerate(sizes)}
@@ -228,7 +231,7 @@ class NodeWorkers:
         settings: dict[str, object] = (
             {"distributed.worker.preload-argv": every.arguments} if is_one_for_each else {}
         )
-        flags = []
+        flags = ["--preload-nanny", _NANNY_SETUP] if is_stock and self._request.nanny else []
         if is_stock and self._request.nanny and "--preload-nanny" not in user_flags:
             flags += Preloads.configured("nanny").flags("--preload-nanny", self._directory)
         if "--preload" in user_flags:

@@ -47,6 +47,8 @@ def divide(
         )
     reserve = min(int(memory * _CONTROL_SHARE), _LARGEST_CONTROL_RESERVE) if is_control else 0
     memory = min(request.memory or memory, memory - reserve)
+    if request.one_per_node:
+        return [WorkerSize(1, memory, tuple(gpus))], notes
     task_cores, task_gpus = task_size or (1, 1)
     cores = cores if gpus else min(request.cores or cores, cores)
     if task_cores > cores:

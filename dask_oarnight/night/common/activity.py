@@ -21,7 +21,7 @@ _OUR_COMMAND = "dask_oarnight.night"
 
 def period(request: Request) -> float:
     """Between two looks. Over less than a second, the kernel's ticks would pass for work."""
-    return min(max(request.stall_warning / 10, 1), 30)
+    return min(max(request.stall_warning / 10, 1), 30 if request.dask and not request.one_per_node else 300)
 
 
 class _Use(NamedTuple):

@@ -18,7 +18,8 @@ from dask_oarnight.runs.paths import log_tail
 
 # Shares of the limit. The rest is for the supervisor's and the agents' own few lines.
 SCRIPT_SHARE, WORKERS_SHARE, SCHEDULER_SHARE = 0.65, 0.25, 0.05
-_PERIOD, _TAIL_PERIOD = 0.1, 2
+# While nothing is printed, the looks grow rarer: a node under measurement should be quiet.
+_PERIOD, _LONGEST_PERIOD, _TAIL_PERIOD = 0.1, 1, 2
 _BLOCK = _LONGEST_TAIL = 2**20
 _LEAST_SHARE = 2000
 
@@ -133,10 +134,13 @@ class Copier:
         self._thread.start()
 
     def _run(self) -> None:
-        is_over = False
+        is_over, period, printed = False, _PERIOD, 0
         while not is_over:
-            is_over = self._is_over.wait(_PERIOD)
-            for spool in self._find():
+            is_over = self._is_over.wait(period)
+            spools = list(self._find())
+            before, printed = printed, sum(spool.size for spool in spools)
+            period = _PERIOD if printed != before else min(period * 1.1, _LONGEST_PERIOD)
+            for spool in spools:
                 spool.copy(is_over)
 
     def close(self, patience: float = 10) -> None:

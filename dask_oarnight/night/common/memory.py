@@ -4,16 +4,11 @@ import re
 import resource
 import signal
 from contextlib import suppress
-from pathlib import Path
 
 from dask_oarnight import text
+from dask_oarnight.night.common import cgroups
 from dask_oarnight.processes import shell_status
 from dask_oarnight.runs import files
-
-_CGROUP_LIMITS = {
-    "": ("/sys/fs/cgroup", "memory.max"),
-    "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes"),
-}
 
 
 def _figure(path: str, name: str) -> int:
@@ -41,21 +36,8 @@ def peak(pid: int) -> int:
 
 def killed_by_the_kernel(peak: int) -> str:
     """What follows the name of the victim, which was in this process's cgroup."""
-    total, limit = 1024 * _figure("/proc/meminfo", "MemTotal"), _cgroup_limit()
+    total, limit = 1024 * _figure("/proc/meminfo", "MemTotal"), cgroups.memory_limit()
     bound = (
         f"the job's cgroup allows {text.size(limit)}" if limit < total else f"the node has {text.size(total)}"
     )
     return f"was killed by the kernel for lack of memory. It had reached {text.size(peak)}, and {bound}."
-
-
-def _cgroup_limit() -> float:
-    """The lowest on the way up."""
-    limits = [float("inf")]
-    with suppress(OSError):  # This is not Linux.
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if place := _CGROUP_LIMITS.get("memory" if "memory" in controllers.split(",") else controllers):
-                for level in (Path(group), *Path(group).parents):
-                    with suppress(OSError, ValueError):  # It has no limit.
-                        limits.append(int(Path(f"{place[0]}{level}", place[1]).read_text()))
-    return min(limits)

@@ -96,10 +96,27 @@ class OutOfMemory(Message, op="memory"):
 
 @dataclass
 class ScriptFailed(Message, op="failed"):
-    """What the script could not write in the run's folder."""
+    """The error of a rank; or the script's, if it could not be written in the run's folder."""
 
     summary: str
     traceback: str
+    rank: int | None = None
+
+
+@dataclass
+class Warned(Message, op="warned"):
+    """This process got that signal. Agents send it on their own links, and get no answer."""
+
+    number: int
+    # Otherwise it counts only if the job has been warned in another way too.
+    is_for_the_job: bool
+
+
+@dataclass
+class Spared(Answer):
+    """The answer to ``Warned``: whether the process is to live on, through the clean stop."""
+
+    spared: bool = False
 
 
 @dataclass
@@ -143,6 +160,8 @@ class Roster(Answer):
     connected: int = 0
     expected: int = 0
     dashboard: DashboardAddress = field(default_factory=lambda: DashboardAddress())
+    # The usable nodes that have passed their checks.
+    nodes: list[str] = field(default_factory=list)
 
 
 # Between an agent and the supervisor.
@@ -156,6 +175,34 @@ class Offer(Message, op="offer"):
     has_fast_network: bool
     # That of the plan which the agent follows.
     restarts: int = 0
+    # For ranks: where they can meet on this node.
+    meeting_point: tuple[str, int] | None = None
+
+
+@dataclass
+class StartRanks(Message, op="start_ranks"):
+    """To an agent: start its ranks. ``position`` is the node's among those of the group."""
+
+    position: int
+    nodes: int
+    meeting_point: tuple[str, int]
+
+
+@dataclass
+class SignalRanks(Message, op="signal_ranks"):
+    """To an agent: send that signal to its ranks, and to all that they have started."""
+
+    number: int
+
+
+@dataclass
+class RankEnded(Message, op="rank_ended"):
+    """``killed`` is set if it was for lack of memory."""
+
+    rank: int
+    code: int
+    last_lines: str
+    killed: str | None
 
 
 @dataclass

@@ -5,6 +5,7 @@ import socket
 import sys
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 from dask_oarnight.backends.base import Allocation
 from dask_oarnight.errors import OARNightError
@@ -63,6 +64,16 @@ class Plan:
         return typed_json.load(cls, files.read_json(folder.plan(attempt)))
 
 
+def host_file(folder: RunFolder, attempt: int) -> Path:
+    """A line for each core of each healthy node."""
+    return folder.attempt(attempt) / "hosts"
+
+
+def of_rank(path: Path, rank: int | None) -> Path:
+    """One rank's twin of a file."""
+    return path if rank is None else path.with_name(f"rank-{rank}-{path.name}")
+
+
 def forks_workers(request: Request) -> bool:
     """Otherwise each worker is a command line, which starts more slowly but can take any argument."""
     return request.nanny and request.worker_command == STOCK_WORKER and not request.worker_extra_args
@@ -95,11 +106,11 @@ def scheduler_address(request: Request, own: str, is_interface_ours: bool = Fals
         host = interface_address(interface) if interface and own != LOOPBACK else own
     secure = "tls" if request.encryption else CLEAR_PROTOCOL
     protocol = (request.protocol or (secure if request.security else "tcp")).removesuffix("://")
-    chosen = port or options.get("port") or _free_port(host, hold=protocol in ("tcp", secure))
+    chosen = port or options.get("port") or free_port(host, hold=protocol in ("tcp", secure))
     return f"{protocol}://{host}:{chosen}"
 
 
-def _free_port(host: str, hold: bool) -> int:
+def free_port(host: str, hold: bool) -> int:
     """Held, it goes to no other process that asks for any port. Linux still lets the scheduler listen on it."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

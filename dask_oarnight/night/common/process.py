@@ -14,17 +14,22 @@ from dask_oarnight import observer
 from dask_oarnight.freezing import hooks
 from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.freezing.view import View, booked_code
-from dask_oarnight.night.common.plan import Plan
+from dask_oarnight.night.common.plan import Plan, host_file
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RUN_VARIABLE, RunFolder
 from dask_oarnight.runs.openssl import isolate_socket_errors
 
 RUN, ATTEMPT, SCRATCH = RUN_VARIABLE, "OARNIGHT_ATTEMPT", "OARNIGHT_SCRATCH"
+# Such as "3/8". The user's own launchers set RANK too.
+RANK = "OARNIGHT_RANK"
 
 
 def announce(folder: RunFolder, attempt: int, scratch: str) -> None:
     """Let ``current_run()`` work here and in every child."""
     os.environ.update({RUN: str(folder), ATTEMPT: str(attempt), SCRATCH: scratch})
+    # For programs that have no ``current_run()``.
+    os.environ["OARNIGHT_CHECKPOINT_DIRECTORY"] = str(folder.checkpoint)
+    os.environ["OARNIGHT_HOSTFILE"] = str(host_file(folder, attempt))
 
 
 def worker_directory() -> Path:
@@ -74,6 +79,11 @@ def apply_dask_settings(folder: RunFolder) -> None:
     import dask.config
 
     dask.config.set(files.read_json(folder.dask_settings))
+    if folder.request.one_per_node:
+        # The agent's own variables are the user's. And a task whose worker died is not started again.
+        dask.config.set({"distributed.nanny.pre-spawn-environ": {}})
+        if not folder.request.retry_elsewhere:
+            dask.config.set({"distributed.scheduler.allowed-failures": 0})
 
 
 def hush_closed_connections() -> None:

@@ -13,12 +13,13 @@ from typing import Any
 
 from dask_oarnight.freezing import view
 from dask_oarnight.freezing.functions import outcome
+from dask_oarnight.night.common.plan import of_rank
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.paths import CallPaths
 
 
-def call_function(folder: RunFolder, attempt: int, version: int, call: CallPaths) -> None:
+def call_function(folder: RunFolder, attempt: int, version: int, call: CallPaths, rank: int | None) -> None:
     """In a new ``__main__``, which the pickles fill."""
     # A child that is not forked then imports that module, in place of the script that there is not.
     sys.modules["__main__"].__spec__ = ModuleSpec(f"{__package__}.definitions", None)
@@ -28,10 +29,22 @@ def call_function(folder: RunFolder, attempt: int, version: int, call: CallPaths
         value = function(*args, **kwargs)
         if inspect.iscoroutine(value):
             value = asyncio.run(value)
-        outcome.keep_value(folder.returned(attempt, version), value)
+        outcome.keep_value(of_rank(folder.returned(attempt, version), rank), value)
     except Exception as error:
-        outcome.keep_error(folder.raised(attempt, version), error)
+        outcome.keep_error(of_rank(folder.raised(attempt, version), rank), error)
         raise
+
+
+def gather(folder: RunFolder, attempt: int, version: int, call: CallPaths, ranks: int) -> None:
+    """Keep the list of the ranks' values as the function's."""
+    _define(call, with_state=True)
+    returned = folder.returned(attempt, version)
+    files.see_new_files(returned.parent)
+    paths = [of_rank(returned, rank) for rank in range(ranks)]
+    # A rank may have left by sys.exit(0).
+    outcome.keep_value(returned, [_load(path) if path.exists() else None for path in paths])
+    for path in paths:
+        path.unlink(missing_ok=True)
 
 
 def define_in_child() -> None:

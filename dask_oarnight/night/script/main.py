@@ -14,9 +14,10 @@ from dask_oarnight import text
 from dask_oarnight.errors import OARNightError
 from dask_oarnight.freezing import import_hooks
 from dask_oarnight.freezing.program import Program
-from dask_oarnight.night.common import messages, process, stacks
+from dask_oarnight.night.common import messages, process, stacks, warning
+from dask_oarnight.night.common.link import BlockingLink
 from dask_oarnight.night.common.plan import Plan
-from dask_oarnight.night.script import function, standard_input
+from dask_oarnight.night.script import executable, function, standard_input
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.script_error import ScriptError
 
@@ -24,25 +25,37 @@ _EXIT_GRACE = 3
 _OUR_FRAMES = (__name__, function.__name__, import_hooks.__name__, "runpy")
 
 
-def run_script(folder: RunFolder, attempt: int) -> None:
+def run_script(folder: RunFolder, attempt: int, ranks_to_gather: str | None = None) -> None:
     plan = Plan.read(folder, attempt)
-    process.announce(folder, attempt, plan.control_scratch)
-    # With these two, a bare Client() finds the scheduler, waits for it, and gets the certificate.
-    os.environ["DASK_SCHEDULER_ADDRESS"] = plan.scheduler
-    os.environ["DASK_DISTRIBUTED__CLIENT__SECURITY_LOADER"] = "dask_oarnight.night.script.attach.security_for"
+    rank = int(os.environ[process.RANK].partition("/")[0]) if process.RANK in os.environ else None
+    process.announce(folder, attempt, plan.control_scratch if rank is None else os.environ[process.SCRATCH])
+    if folder.request.dask:
+        # With these two, a bare Client() finds the scheduler, waits for it, and gets the certificate.
+        os.environ["DASK_SCHEDULER_ADDRESS"] = plan.scheduler
+        os.environ["DASK_DISTRIBUTED__CLIENT__SECURITY_LOADER"] = (
+            "dask_oarnight.night.script.attach.security_for"
+        )
     program = process.enter(folder, attempt, plan).program
+    if not folder.request.dask or not program.is_python:
+        _wait_for_nodes(folder, plan)
+    if not program.is_python:
+        executable.become(program, plan)
     if plan.saves_results:
         from dask_oarnight.night.script import saving
 
         saving.begin(folder, attempt, plan)
-    stacks.allow(folder.script_stack(attempt))
+    if rank is None:
+        stacks.allow(folder.script_stack(attempt))
     sys.argv = list(program.argv)
     standard_input.refuse_reading()
-    _unwind_at_sigterm()
+    signal.signal(signal.SIGTERM, _leave)
+    warning.heed(plan.supervisor, folder.certificate)
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     try:
-        if program.function:
-            function.call_function(folder, attempt, plan.code_version, program.call)
+        if ranks_to_gather:
+            function.gather(folder, attempt, plan.code_version, program.call, int(ranks_to_gather))
+        elif program.function:
+            function.call_function(folder, attempt, plan.code_version, program.call, rank)
         elif program.module:
             runpy.run_module(program.module, run_name="__main__", alter_sys=True)
         else:
@@ -56,7 +69,7 @@ def run_script(folder: RunFolder, attempt: int) -> None:
         while frames and frames.tb_frame.f_globals.get("__name__") in _OUR_FRAMES:
             frames = frames.tb_next
         lines = "".join(traceback.format_exception(type(error), error, frames))
-        _report(folder, attempt, ScriptError(_summary(error), lines))
+        _report(folder, attempt, ScriptError(_summary(error), lines), rank)
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         _leave_threads_behind(1)
         sys.exit(1)
@@ -69,13 +82,20 @@ def _summary(error: BaseException) -> str:
     return summary
 
 
-def _report(folder: RunFolder, attempt: int, error: ScriptError) -> None:
-    if not error.write(folder, attempt):
+def _wait_for_nodes(folder: RunFolder, plan: Plan) -> None:
+    """Until they are checked and staged, and the host file names the healthy ones."""
+    link = BlockingLink(plan.supervisor, folder.certificate)
+    link.send(messages.AskRoster())
+    (_,) = link.receive_all(messages.Roster)
+
+
+def _report(folder: RunFolder, attempt: int, error: ScriptError, rank: int | None) -> None:
+    if rank is not None or not error.write(folder, attempt):
         from dask_oarnight.night.context import session
 
         with suppress(OARNightError):  # Its exit status still says that it failed.
             if own := session():
-                own.tell(messages.ScriptFailed(error.summary, error.traceback))
+                own.tell(messages.ScriptFailed(error.summary, error.traceback, rank))
 
 
 def _leave_threads_behind(status: int) -> None:
@@ -104,24 +124,6 @@ def _file_as_typed(program: Program) -> str:
     return typed if os.path.realpath(typed) == program.script else program.script
 
 
-def _unwind_at_sigterm() -> None:
-    """So that the script's files are closed. A fork must die of it as usual, even in a long compiled call."""
-    masks = threading.local()
-
-    def leave(number: int, _: object) -> None:
-        sys.exit(128 + number)
-
-    def block() -> None:
-        masks.before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-
-    def unblock() -> None:
-        signal.pthread_sigmask(signal.SIG_SETMASK, masks.before)
-
-    def forget() -> None:
-        if signal.getsignal(signal.SIGTERM) is leave:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        unblock()
-
-    signal.signal(signal.SIGTERM, leave)
-    # Blocked meanwhile, since Python drops a signal that reaches the fork before it is ready.
-    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=forget)
+def _leave(number: int, _: object) -> None:
+    """So that the script's files are closed."""
+    sys.exit(128 + number)

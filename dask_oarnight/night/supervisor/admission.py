@@ -19,6 +19,7 @@ from dask_oarnight.runs.journal import Journal
 from dask_oarnight.runs.predecessors import Stage
 from dask_oarnight.runs.states import Status
 from dask_oarnight.runs.update_log import UpdateLog
+from dask_oarnight.tracking import missed_nights
 
 _CLAIM_PATIENCE = 60
 
@@ -96,6 +97,12 @@ def _refusal(folder: RunFolder, number: int, job_id: str) -> str | None:
     if not attempt.is_borrowed and (awaited := predecessors.awaited(folder, history, time.time())):
         _give_back(folder, attempt, job_id, awaited[0].reason)
         return awaited[0].reason
+    is_late = time.time() > (missed_nights.last_start(attempt) or float("inf"))
+    if is_late and attempt.job_id == job_id and missed_nights.can_be_made_up(folder, history):
+        journal = folder.journal("supervisor")
+        for event in missed_nights.taking_back(folder, attempt, job_id):
+            journal.record(event)
+        return "The job started too late for its window."
     if not _take(folder, number):
         return "Another job has taken this attempt."
     # No job of an earlier attempt may start beside this one.

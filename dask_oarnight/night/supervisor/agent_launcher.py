@@ -42,7 +42,9 @@ class AgentLauncher:
             command = self._backend.on_node(node.name, remote, self._folder.request)
             # The node writes its own log, and NFS does not let two hosts append to one file.
             log = self._folder.log(self._attempt, f"launch-{node.name}")
-        environment = {**launcher.AGENT_DEFAULTS, **os.environ} if local_command else None
+        environment = (
+            {**launcher.agent_defaults(self._folder.request), **os.environ} if local_command else None
+        )
         for pause in _PAUSES:
             await asyncio.sleep(pause)
             self.agents[node.name] = self._children.start(command, log, environment)

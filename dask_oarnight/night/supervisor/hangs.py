@@ -13,7 +13,8 @@ from dask_oarnight.night.common.link import Link
 from dask_oarnight.night.common.logs import Spool
 from dask_oarnight.night.common.messages import RunningTask
 from dask_oarnight.night.supervisor.account import Account
-from dask_oarnight.night.supervisor.children import Child, settled
+from dask_oarnight.night.supervisor.children import settled
+from dask_oarnight.night.supervisor.script_process import ScriptProcess
 from dask_oarnight.runs import events
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.worker_names import node_of
@@ -70,17 +71,18 @@ class Hangs:
         return self._last_stalled > just_now or self._is_explained
 
     async def watch(
-        self, script: Child, output: Spool, snapshot: Snapshot, agents: Callable[[], Iterable[Link]]
+        self, script: ScriptProcess, output: Spool, snapshot: Snapshot, agents: Callable[[], Iterable[Link]]
     ) -> None:
-        """From when the workers are there until the script ends."""
-        request = self._folder.request
-        meter, period = activity.Meter(script.process.pid, counts_itself=True), activity.period(request)
+        """From when the workers are there until the script ends. The agents watch ranks."""
+        request, period = self._folder.request, activity.period(self._folder.request)
+        meter = activity.Meter(script.pid, counts_itself=True) if script.pid else None
         self._last_active, self._is_explained, self._alerts = time.monotonic(), False, 0
         named: set[str] = set()
         examined, printed = None, 0
         while request.stall_warning and not await settled([script.exit], period):
             before, printed = printed, output.size
-            if await asyncio.to_thread(meter.was_busy) or printed != before:
+            is_busy = meter is not None and await asyncio.to_thread(meter.was_busy)
+            if is_busy or printed != before:
                 self._last_active = time.monotonic()
             # An agent's news of the last period may still be on its way.
             if time.monotonic() - self._last_active < request.stall_warning + period:
@@ -97,7 +99,8 @@ class Hangs:
                 named |= culprits
                 quiet = f"Nothing has finished, and no CPU or GPU has been busy, for {text.duration(request.stall_warning)}."
                 place = f"No task is running. The script is {f'at {where}' if where else 'not answering'}."
-                self._alert("\n".join([quiet, *(describe(tasks) or [place])]))
+                places = [place] if where or request.dask else []
+                self._alert("\n".join([quiet, *(describe(tasks) or places)]))
 
     async def _script_stack(self, snapshot: Snapshot) -> str | None:
         path = self._folder.script_stack(self._number)

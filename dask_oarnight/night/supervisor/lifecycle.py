@@ -1,6 +1,7 @@
 """One attempt from its start to its verdict."""
 
 import asyncio
+import math
 import os
 import signal
 import time
@@ -16,7 +17,7 @@ from dask_oarnight.errors import DamagedRun, OARNightError
 from dask_oarnight.freezing import changes
 from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.night.common import memory, messages, plan
-from dask_oarnight.night.supervisor import admission, validity
+from dask_oarnight.night.supervisor import admission, signals, validity
 from dask_oarnight.night.supervisor.account import Account, Verdict, logger
 from dask_oarnight.night.supervisor.agent_launcher import AgentLauncher
 from dask_oarnight.night.supervisor.causes import Causes
@@ -25,6 +26,7 @@ from dask_oarnight.night.supervisor.children import Child, Children, settled
 from dask_oarnight.night.supervisor.hangs import Hangs
 from dask_oarnight.night.supervisor.hold import Hold
 from dask_oarnight.night.supervisor.node_table import NodeState, NodeTable
+from dask_oarnight.night.supervisor.rank_group import RankGroup
 from dask_oarnight.night.supervisor.rebooking import Rebooking
 from dask_oarnight.night.supervisor.script_process import ScriptProcess
 from dask_oarnight.night.supervisor.server import SupervisorServer
@@ -33,10 +35,10 @@ from dask_oarnight.night.supervisor.wind_up import Successor, WindUp
 from dask_oarnight.processes import how_it_ended
 from dask_oarnight.runs import events, files, launcher, progress_check
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.script_error import ScriptError
 from dask_oarnight.runs.states import Status
 
 _LONGEST_CANCEL = 30
+_SAME_WARNING = 5
 # When a whole job is killed, its processes go one by one. Those that go first are no cause of anything.
 _KILL_SPREAD = 1
 # How often the run's folder is read for what other hosts have written there.
@@ -61,7 +63,10 @@ class Supervisor:
         self.hangs = Hangs(folder, number, account, self._rebooking.notify)
         self._hold = Hold(folder, number, account, self._rebooking.notify)
         node_table = NodeTable(node.name for node in allocation.nodes)
-        self._server = SupervisorServer(self, folder, node_table)
+        self._server = SupervisorServer(self, folder, node_table, (allocation.end or 0) - time.time())
+        self._has_agents = not backend.runs_on_frontend(self._request)
+        self._last_warnings: dict[int, float] = {}
+        self._kill = math.inf
         self._scheduler: Child | None = None
         self._verdict: asyncio.Future[Verdict] = self._loop.create_future()
         self._stopping: Verdict | None = None
@@ -106,7 +111,7 @@ class Supervisor:
         cancel = self._backend.cancel_signal
         self._loop.add_signal_handler(cancel, self.stop, Status.CANCELLED, "Cancelled by the user.")
         for number in (WARNING_SIGNAL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            self._loop.add_signal_handler(number, self._on_warning, number)
+            self._loop.add_signal_handler(number, self.warned, number)
         self._spawn(self._start())
         self._spawn(self._follow_folder())
         verdict = await self._verdict
@@ -134,8 +139,19 @@ class Supervisor:
     def _note_from_a_thread(self, words: str) -> None:
         self._loop.call_soon_threadsafe(self.note, words)
 
-    def script_failed(self, error: ScriptError) -> None:
-        self._script.error = error
+    def hear(self, message: messages.Message) -> None:
+        self._script.hear(message)
+
+    def nodes_settled(self) -> None:
+        ready, granted = self._server.node_table.ready, self._plan.nodes
+        lines = "".join(f"{node.name}\n" * granted[node.name][0] for node in ready)
+        with suppress(OSError):  # A program that needs it says so.
+            files.publish(plan.host_file(self._folder, self._number), lines)
+        if not self._request.dask:
+            # It has no cluster to call, and reads the clock as it starts.
+            self._loop.call_later(1, self._server.script_called.set)
+            if len(ready) < len(granted):
+                self.note(f"The program has {len(ready)} of the job's {len(granted)} nodes.")
 
     async def _publish(self) -> None:
         """Nothing can start without the plan, and a shared disk may be full for a moment only."""
@@ -155,14 +171,18 @@ class Supervisor:
     async def _start(self) -> None:
         folder, allocation, number = self._folder, self._allocation, self._number
         self._code = code = validity.choose_code(folder, number, self._account.journal)
-        host = plan.own_address(allocation, folder.record.frontend)
+        host = plan.own_address(allocation, folder.record.frontend if self._has_agents else None)
+        for_the_owner = for_the_nodes = await self._server.listen(host)
+        # Some nodes may reach this one only through the interface that the user named, and the frontend only without.
+        if self._request.interface and not folder.record.automatic_interface and host != plan.LOOPBACK:
+            for_the_nodes = await self._server.listen(plan.interface_address(self._request.interface))
         self._plan = decided = plan.Plan(
             code_version=code.version,
             results=str(code.results["folder"]),
             former_tree=code.former_tree,
             deadline=self._limits.end - self._limits.margin,
-            supervisor=await self._server.listen(host),
-            scheduler=plan.scheduler_address(self._request, host, folder.record.automatic_interface),
+            supervisor=for_the_nodes,
+            scheduler=self._scheduler_address(host),
             control_node=allocation.here,
             control_scratch=self._scratch,
             nodes={node.name: (node.cores, node.memory) for node in allocation.nodes},
@@ -177,7 +197,7 @@ class Supervisor:
             end=self._limits.end,
             hosts=tuple(decided.nodes),
             control_node=allocation.here,
-            supervisor=decided.supervisor,
+            supervisor=for_the_owner,
             scheduler=decided.scheduler,
             results=code.results,
             checkpoint=self._checkpoint,
@@ -194,7 +214,7 @@ class Supervisor:
         reason = f"The window of {text.duration(self._limits.walltime)} came to its end."
         self._loop.call_later(decided.deadline - time.time(), self.stop, Status.TIMED_OUT, reason)
         self._launch()
-        for node in self._server.node_table.nodes.values():
+        for node in self._server.node_table.nodes.values() if self._has_agents else ():
             is_local = node.name == allocation.here or not self._backend.real_nodes
             self._spawn(
                 self._agent_launcher.launch(node, self._python("agent", node.name) if is_local else None)
@@ -205,14 +225,17 @@ class Supervisor:
             )
         await self._rebooking.at_start()
 
+    def _scheduler_address(self, host: str) -> str:
+        if not self._request.dask:
+            return ""
+        return plan.scheduler_address(self._request, host, self._folder.record.automatic_interface)
+
     async def _restart(self) -> None:
         """Run the code that came during a hold, with a new scheduler and new workers."""
         folder, number, old_scheduler = self._folder, self._number, self._scheduler
         self._script, self._scheduler = ScriptProcess(folder, number, self._children, self._logs.script), None
         before, code = self._code, validity.choose_code(folder, number, self._account.journal)
-        address = plan.scheduler_address(
-            self._request, self._plan.supervisor[0], folder.record.automatic_interface
-        )
+        address = self._scheduler_address(self._plan.supervisor[0])
         self._code, self._plan = (
             code,
             replace(
@@ -253,29 +276,50 @@ class Supervisor:
 
     def _launch(self) -> None:
         logger.info("Running version %s of the code.", self._code.version)
-        self._scheduler = scheduler = self._children.start(self._python("scheduler"), self._logs.scheduler)
-        scheduler.exit.add_done_callback(lambda _: self._on_scheduler_exit(scheduler))
+        if self._request.dask:
+            self._scheduler = scheduler = self._children.start(
+                self._python("scheduler"), self._logs.scheduler
+            )
+            scheduler.exit.add_done_callback(lambda _: self._on_scheduler_exit(scheduler))
+        if self._request.ranks_per_node:
+            self._script = RankGroup(
+                self._folder,
+                self._number,
+                self._children,
+                self._logs.script,
+                self._server,
+                self._code.version,
+            )
+        if not self._has_agents:
+            self._server.do_without_agents()
         self._spawn(self._launch_script(self._code.snapshot))
         for words in self._code.notes:
             self.note(words)
 
     async def _launch_script(self, snapshot: Snapshot) -> None:
-        if self._request.stage_in:
+        script = self._script
+        if self._request.ranks_per_node:
+            await self._server.settled.wait()
+        elif self._request.stage_in:
             await self._server.prepared[self._allocation.here].wait()
         command = self._python("script", flags=snapshot.program.flags)
         # A campaign's script is ours, and names nothing by the clock.
         patience = 0 if self._folder.record.campaign else self._limits.left() / 4
+        variables = self._backend.for_the_script() | self._observer_variables
         self._spawn(
-            self._script.start_in_turn(
-                command, self._observer_variables, patience, self._is_ending, self._server.script_called
-            )
+            script.start_in_turn(command, variables, patience, self._is_ending, self._server.script_called)
         )
-        script = await asyncio.shield(self._script.started)
-        self._tasks.append(self._loop.create_task(self._watch_for_stalls(script)))
+        await asyncio.shield(script.started)
+        if self._has_agents:  # Else work on the nodes cannot be seen.
+            self._tasks.append(self._loop.create_task(self._watch_for_stalls(script)))
         code = await asyncio.shield(script.exit)
-        if code < 0 or code == 128 + signal.SIGTERM:
+        if (
+            code < 0
+            or code == 128 + signal.SIGTERM
+            or (code and len(self._plan.nodes) > 1 and not self._request.dask)
+        ):
             await asyncio.sleep(_KILL_SPREAD)
-        if code == 0:
+        if code == 0 and not script.is_told_to_end:
             await self._server.tasks_ended(is_stopping=bool(self._stopping))
             self._is_whole.set_result(None)
         if self._is_ending():
@@ -283,11 +327,13 @@ class Supervisor:
         if code == 0:
             self._decide(Verdict(Status.COMPLETED, exit_code=0))
             return
-        failure = self._script.failure(code)
+        failure = script.failure(code)
+        if lost := self._lost_node_behind(failure):
+            failure = replace(failure, status=Status.INTERRUPTED, reason=f"{lost} was lost. {failure.reason}")
         if "KilledWorker" in f"{failure.reason}{failure.traceback}":
             await asyncio.sleep(_KILL_SPREAD)  # The agent is about to say why.
         failure = self.causes.explain(failure)
-        if not self._hold.is_wanted:
+        if not self._hold.is_wanted or failure.status is not Status.FAILED:
             self._decide(failure)
             return
         await self._script.end(patience=0)
@@ -301,7 +347,14 @@ class Supervisor:
         elif not self._is_ending():
             self._decide(failure)
 
-    async def _watch_for_stalls(self, script: Child) -> None:
+    def _lost_node_behind(self, failure: Verdict) -> str | None:
+        """Dask does without a node. Another program seldom can."""
+        if self._request.dask or failure.status is not Status.FAILED:
+            return None
+        nodes = self._server.node_table.nodes.values()
+        return next((node.name for node in nodes if node.was_ready and node.trouble == "lost"), None)
+
+    async def _watch_for_stalls(self, script: ScriptProcess) -> None:
         try:
             await self._server.settled.wait()
             await self.hangs.watch(script, self._logs.script, self._code.snapshot, self._server.agents)
@@ -329,13 +382,15 @@ class Supervisor:
         self._record(
             events.NodeFailed(attempt=self._number, host=node.name, trouble=node.trouble, reason=node.reason)
         )
+        self._script.hear_of_failure(node)
         node_table = self._server.node_table
-        if not node_table.usable:
+        # A program that has started needs nothing more of the agents.
+        if not node_table.usable and (self._request.dask or not self._server.settled.is_set()):
             is_broken = any(other.trouble == "broken" for other in node_table.nodes.values())
             never_started = is_broken and not node_table.any_was_ready
             self.abort(
                 Status.FAILED if never_started else Status.INTERRUPTED,
-                f"No worker is left. {node.name} is {node.trouble}: {node.reason}",
+                f"No {'worker' if self._request.dask else 'node'} is left. {node.name} is {node.trouble}: {node.reason}",
                 files.tail(self._folder.log(self._number, f"node-{node.name}"), 20),
             )
 
@@ -343,23 +398,23 @@ class Supervisor:
         if self._request.stage_out:
             self._record(events.Staged(attempt=self._number, host=node.name))
 
-    def _on_warning(self, number: int) -> None:
+    def warned(self, number: int) -> None:
+        """Each of the job's processes may tell of the same signal, and each question to the batch system costs."""
         self._wind_up.may_pass_job_on = False
-        if number == signal.SIGTERM:  # Slurm and PBS send it to the agents too.
+        if number == signal.SIGTERM:  # Slurm and PBS will soon kill the agents.
             self._server.ignore_node_failures()
-        if time.time() >= self._limits.warning - self._backend.warning_earliness:
-            self.stop(Status.TIMED_OUT, "The window came to its end.")
-            return
-        cause = self._backend.why_stopped(self._allocation.job_id) if number == signal.SIGTERM else None
-        lead = f"The job was told to stop ({signal.Signals(number).name})"
-        if cause == "deleted":
-            self.stop(Status.CANCELLED, f"The job was deleted from {self._backend.title}.")
-        elif cause == "node failed":
-            self.stop(Status.INTERRUPTED, f"{lead}: a node failed.")
-        elif cause == "pre-empted" or self._booked.booking == "besteffort":
-            self.stop(Status.INTERRUPTED, f"{lead}: it is being pre-empted.")
-        else:
-            self.stop(Status.INTERRUPTED, f"{lead} before its end. {self._backend.title} did not say why.")
+        if time.monotonic() - self._last_warnings.get(number, -math.inf) > _SAME_WARNING:
+            self._last_warnings[number] = time.monotonic()
+            meant = signals.meaning(number, self._backend, self._booked, self._limits)
+            self._kill = min(self._kill, meant.kill)
+            self.stop(meant.status, meant.reason)
+
+    async def spares(self) -> bool:
+        """Whether a process that was signalled is to live on. Its node's agent may be about to tell of a warning."""
+        give_up = time.monotonic() + 2 * _KILL_SPREAD
+        while not self._is_ending() and not self._script.is_told_to_end and time.monotonic() < give_up:
+            await asyncio.sleep(0.05)
+        return bool(self._stopping) and not self._verdict.done() and not self._script.is_told_to_end
 
     def stop(self, status: Status, reason: str, requested: bool = False) -> None:
         """Begin the clean stop. The batch system repeats its signal, so only the first call counts."""
@@ -381,12 +436,19 @@ class Supervisor:
             else min(self._limits.margin, _LONGEST_CANCEL * 2)
         )
         # What remains after the script's turn is for bringing files home, the report and the next booking.
-        grace = min(margin, self._limits.left()) * (0.4 if self._request.stage_out else 0.6)
+        left = min(margin, self._limits.left(), self._kill - time.time())
+        grace = left * (0.4 if self._request.stage_out else 0.6)
         self._server.order_stop(patience=min(grace, 3) if status is Status.CANCELLED else grace)
         began = time.monotonic()
-        await self._server.drained(grace)
-        unused = grace - (time.monotonic() - began)
-        await self._script.wait(max(min(unused, margin / 5, 10), margin / 20))
+        if self._request.dask or await self._server.callbacks_ran():
+            await self._server.drained(grace)
+            unused = grace - (time.monotonic() - began)
+            await self._script.wait(
+                max(min(unused, margin / 5, 10), margin / 20) if self._request.dask else unused
+            )
+        elif not self._script.exit.done():
+            self._script.tell_to_end()
+            await self._script.wait(left * (0.5 if self._request.stage_out else 0.8))
         assert self._stopping
         if self._script.has_succeeded:
             await settled([self._is_whole], _KILL_SPREAD + 1)

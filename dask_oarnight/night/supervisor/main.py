@@ -13,7 +13,7 @@ from dask_oarnight.booking import triggers
 from dask_oarnight.night.supervisor import admission
 from dask_oarnight.night.supervisor.account import logger
 from dask_oarnight.night.supervisor.lifecycle import Supervisor
-from dask_oarnight.runs import launcher
+from dask_oarnight.runs import files, launcher
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.states import Status
 
@@ -26,7 +26,7 @@ def supervise(folder: RunFolder, number: int) -> None:
     allocation = backend.allocation()
     if refusal := admission.refusal(folder, number, allocation.job_id):
         logger.info("%s", refusal)
-        if folder.record.after and folder.record.frontend:
+        if folder.record.frontend and (folder.record.after or folder.history().status is Status.QUEUED):
             # The job may have been given back, and may have no hook.
             with suppress(OSError, subprocess.TimeoutExpired):  # The predecessor's end wakes the booker too.
                 subprocess.run(
@@ -41,6 +41,8 @@ async def _main(folder: RunFolder, number: int, backend: Backend, allocation: Al
     booked = folder.history().attempt(number).booked
     only = booked.only_hosts if booked else ()
     used = replace(allocation, nodes=[node for node in allocation.nodes if not only or node.name in only])
+    if backend.runs_on_frontend(folder.request):
+        used = replace(used, here=files.HOST)
     supervisor = Supervisor(folder, number, backend, used)
     verdict = await supervisor.run(spare=[node.name for node in allocation.nodes if node not in used.nodes])
     if supervisor.successor:

@@ -15,7 +15,9 @@ class NodeState:
     """What the supervisor knows of one node."""
 
     name: str
-    # Empty until the node has passed its checks.
+    # It has passed its checks, and said what it can run.
+    has_offered: bool = False
+    meeting_point: tuple[str, int] | None = None
     workers: WorkerSizes = field(default_factory=dict)
     joined: set[str] = field(default_factory=set)
     was_linked: bool = False
@@ -44,6 +46,10 @@ class NodeTable:
         return [node for node in self.nodes.values() if not node.trouble]
 
     @property
+    def ready(self) -> list[NodeState]:
+        return [node for node in self.usable if node.has_offered]
+
+    @property
     def any_was_ready(self) -> bool:
         return any(node.was_ready for node in self.nodes.values())
 
@@ -53,7 +59,7 @@ class NodeTable:
         for node in self.nodes.values():
             node.joined, node.was_ready = set(), False
         for node in self.usable:
-            node.workers = {}
+            node.workers, node.has_offered = {}, False
 
     def wanted_on(self, node: NodeState) -> list[str]:
         return [
@@ -61,7 +67,7 @@ class NodeTable:
         ]
 
     def refresh(self, node: NodeState) -> None:
-        node.was_ready |= bool(node.workers) and node.joined >= set(self.wanted_on(node))
+        node.was_ready |= node.has_offered and node.joined >= set(self.wanted_on(node))
 
     @property
     def is_settled(self) -> bool:
@@ -107,4 +113,5 @@ class NodeTable:
             connected=sum(len(node.joined) for node in self.usable),
             expected=sum(len(self.wanted_on(node)) for node in counted),
             dashboard=dashboard,
+            nodes=[node.name for node in self.ready],
         )

@@ -45,7 +45,7 @@ class Rebooking:
         await self.wake_booker()
         history = self._folder.history()
         if history.status is not Status.QUEUED and not job_goes_on:
-            triggers.drop_hooks(self._backend, [history.attempt(self._attempt)])
+            triggers.drop_hooks(self._backend, history.attempts[: self._attempt][-2:])
         await settled([notifier.exit for notifier in self._notifiers], 60)
 
     def notify(self) -> None:
@@ -77,7 +77,7 @@ class Rebooking:
         if history.premature:
             return True
         files.see_new_files(attempt)
-        if os.path.lexists(self._folder.hook_mark(self._attempt)):
+        if not self._backend.hook_is_a_job and os.path.lexists(self._folder.hook_mark(self._attempt)):
             return False
         return strays.are_possible(history) or self._has_backlog()
 

@@ -8,11 +8,13 @@ from contextlib import suppress
 from dataclasses import replace
 
 from dask_oarnight import processes
-from dask_oarnight.night.common import memory
+from dask_oarnight.backends.base import Variables, apply
+from dask_oarnight.night.common import memory, messages
 from dask_oarnight.night.common.logs import Spool
 from dask_oarnight.night.supervisor import start_spacing
 from dask_oarnight.night.supervisor.account import Verdict
-from dask_oarnight.night.supervisor.children import Child, Children, settled
+from dask_oarnight.night.supervisor.children import Children, settled
+from dask_oarnight.night.supervisor.node_table import NodeState
 from dask_oarnight.processes import shell_status
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.script_error import ScriptError
@@ -20,7 +22,7 @@ from dask_oarnight.runs.states import Status
 
 
 class ScriptProcess:
-    """``started`` gets the process once its turn has come, which it may never do."""
+    """``started`` is done once its turn has come, which it may never do. ``exit`` then gets its status."""
 
     def __init__(self, folder: RunFolder, attempt: int, children: Children, log: Spool) -> None:
         self._folder, self._attempt, self._children = folder, attempt, children
@@ -28,22 +30,28 @@ class ScriptProcess:
         with suppress(OSError):  # Only a script that ran before a hold has left one.
             folder.script_error(attempt).unlink()
         # What it sent instead of writing it.
-        self.error: ScriptError | None = None
+        self._error: ScriptError | None = None
         self._memory_kills = memory.kills()
-        self.started: asyncio.Future[Child] = self._loop.create_future()
+        self.started: asyncio.Future[None] = self._loop.create_future()
+        self.exit: asyncio.Future[int] = self._loop.create_future()
+        self.pid: int | None = None
+        self.is_told_to_end = False
 
     @property
     def has_succeeded(self) -> bool:
-        exits = self._exits()
-        return bool(exits) and exits[0].done() and exits[0].result() == 0
+        return self.exit.done() and self.exit.result() == 0
 
-    def _exits(self) -> "list[asyncio.Future[int]]":
-        return [self.started.result().exit] if self.started.done() else []
+    def hear(self, message: messages.Message) -> None:
+        if isinstance(message, messages.ScriptFailed):
+            self._error = ScriptError(message.summary, message.traceback)
+
+    def hear_of_failure(self, node: NodeState) -> None:
+        """A script deals with that itself."""
 
     async def start_in_turn(
         self,
         command: Sequence[str],
-        variables: Mapping[str, str],
+        changes: Variables,
         patience: float,
         is_too_late: Callable[[], bool],
         called: asyncio.Event,
@@ -54,10 +62,16 @@ class ScriptProcess:
             if is_too_late():
                 return
             # A fixed seed keeps the order of sets, and so the tasks' arguments, the same in every attempt.
-            environment = {"PYTHONHASHSEED": "6640", **os.environ, **variables, "PYTHONUNBUFFERED": "1"}
-            self.started.set_result(self._children.start(command, self._log, environment, group=True))
+            environment = {"PYTHONHASHSEED": "6640", **os.environ, "PYTHONUNBUFFERED": "1"}
+            apply(changes, environment)
+            self._start(command, environment)
+            self.started.set_result(None)
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(called.wait(), start_spacing.LONGEST_START)
+
+    def _start(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        child = self._children.start(command, self._log, environment, group=True)
+        self.pid, self.exit = child.process.pid, child.exit
 
     def log(self, words: str) -> None:
         """A line of our own among what the script printed."""
@@ -65,18 +79,32 @@ class ScriptProcess:
             os.write(self._log.source, f"oarnight: {words}\n".encode())
 
     async def wait(self, timeout: float) -> None:
-        await settled(self._exits(), timeout)
+        give_up = self._loop.time() + timeout
+        await settled([self.exit] if self.started.done() else [], timeout)
+        # A shell dies of SIGTERM at once, while its children may be saving their state.
+        waits_for_all = self.is_told_to_end and not self._folder.request.dask
+        while (
+            waits_for_all and self.pid and processes.live_members([self.pid]) and self._loop.time() < give_up
+        ):
+            await asyncio.sleep(0.1)
+
+    def _signal(self, number: int) -> None:
+        if self.pid:
+            processes.signal_trees([self.pid], number)
+
+    def tell_to_end(self) -> None:
+        if not self.is_told_to_end:
+            self.is_told_to_end = True
+            self._signal(signal.SIGTERM)
 
     async def end(self, patience: float) -> None:
-        if self.started.done():
-            tree = [self.started.result().process.pid]
-            processes.signal_trees(tree, signal.SIGTERM)
-            await self.wait(patience)
-            processes.signal_trees(tree, signal.SIGKILL)
+        self.tell_to_end()
+        await self.wait(patience)
+        self._signal(signal.SIGKILL)
 
     def failure(self, code: int) -> Verdict:
         """With a traceback, or the end of the log."""
-        error, output = self.error or ScriptError.read(self._folder, self._attempt), self._log.last_lines(20)
+        error, output = self._error or ScriptError.read(self._folder, self._attempt), self._log.last_lines(20)
         verdict = Verdict(
             Status.FAILED, f"The script {processes.how_it_ended(code)}.", shell_status(code), output
         )

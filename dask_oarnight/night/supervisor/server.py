@@ -18,7 +18,6 @@ from dask_oarnight.night.supervisor.hangs import Hangs
 from dask_oarnight.night.supervisor.node_table import NodeState, NodeTable
 from dask_oarnight.runs.events import Trouble
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.script_error import ScriptError
 from dask_oarnight.runs.states import Status
 from dask_oarnight.runs.worker_names import node_of
 
@@ -36,7 +35,10 @@ class Owner(Protocol):
     hangs: Hangs
     causes: Causes
 
-    def script_failed(self, error: ScriptError) -> None: ...
+    def hear(self, message: Message) -> None: ...
+    def warned(self, number: int) -> None: ...
+    async def spares(self) -> bool: ...
+    def nodes_settled(self) -> None: ...
     def note(self, words: str) -> None: ...
     def node_failed(self, node: NodeState) -> None: ...
     def node_staged(self, node: NodeState) -> None: ...
@@ -57,7 +59,9 @@ class _Stoppable:
 class SupervisorServer:
     """Serves each link according to its first message."""
 
-    def __init__(self, owner: Owner, folder: RunFolder, node_table: NodeTable) -> None:
+    def __init__(self, owner: Owner, folder: RunFolder, node_table: NodeTable, walltime: float) -> None:
+        # A worker that comes late can still join. A rank cannot, nor a line of the host file.
+        self._patience = STRAGGLER_WAIT if folder.request.dask else max(STRAGGLER_WAIT, walltime / 20)
         # The latest order to start afresh.
         self._renewal: messages.Renew | None = None
         self._owner, self._folder, self.node_table = owner, folder, node_table
@@ -81,16 +85,24 @@ class SupervisorServer:
         self.script_called = asyncio.Event()
         # Per node: it has been checked and staged, or never will be.
         self.prepared = {name: asyncio.Event() for name in node_table.nodes}
+        self._listeners: list[asyncio.Server] = []
+        self._loop.call_later(_SLOW_START, self._warn_of_slow_nodes)
 
     async def listen(self, host: str) -> tuple[str, int]:
+        """It may be called for several addresses."""
         # asyncio would keep a buffer of 256 KiB for each node's link.
         asyncio.sslproto.SSLProtocol.max_size = 2**15  # type: ignore[attr-defined, unused-ignore]
         context = tls(self._folder.certificate, server=True)
-        self._server = await asyncio.start_server(
+        server = await asyncio.start_server(
             self._serve, host, 0, ssl=context, limit=LONGEST_MESSAGE, backlog=1024
         )
-        self._loop.call_later(_SLOW_START, self._warn_of_slow_nodes)
-        return host, self._server.sockets[0].getsockname()[1]
+        self._listeners.append(server)
+        return host, server.sockets[0].getsockname()[1]
+
+    def do_without_agents(self) -> None:
+        for node in self.node_table.usable:
+            node.has_offered = True
+            self._changed(node)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         link = Link(reader, writer)
@@ -120,8 +132,12 @@ class SupervisorServer:
                 self._owner.note(words)
             case messages.OutOfMemory():
                 self._owner.causes.hear(question)
-            case messages.ScriptFailed(summary, traceback):
-                self._owner.script_failed(ScriptError(summary, traceback))
+            case messages.ScriptFailed():
+                self._owner.hear(question)
+            case messages.Warned(number, is_for_the_job):
+                if is_for_the_job:
+                    self._owner.warned(number)
+                return messages.Spared(await self._owner.spares())
             case messages.Interrupt(reason):
                 self._owner.stop(Status.INTERRUPTED, f"The run asked to stop: {reason}", requested=True)
             case messages.Scale(names, enforce):
@@ -131,7 +147,8 @@ class SupervisorServer:
             case messages.AskStopping():
                 return messages.Stopping(self._stop_order is not None)
             case messages.AskRoster():
-                self.script_called.set()
+                if self._folder.request.dask:
+                    self.script_called.set()
                 await self.settled.wait()
                 return self.node_table.roster(self._dashboard)
         return messages.Answer()
@@ -145,7 +162,8 @@ class SupervisorServer:
         async for message in link:
             match message:
                 case messages.Offer(workers, has_fast_network, restarts) if self._is_current(restarts):
-                    node.workers = workers
+                    node.workers, node.has_offered, node.meeting_point = workers, True, message.meeting_point
+                    node.has_worked |= not workers
                     if not self.fast_network.admits(node.name, has_fast_network):
                         reason = "it came late, and cannot reach the network of the others"
                         self.fail_node(node, "broken", reason)
@@ -162,10 +180,13 @@ class SupervisorServer:
                     self._owner.causes.hear(message)
                 case messages.NodeTrouble(trouble, reason):
                     self.fail_node(node, trouble, reason)
+                case messages.Warned(number):
+                    self._owner.warned(number)
                 case messages.Overdue() | messages.NodeChecked() if self._scheduler:
                     self._scheduler.send(message)
                 case _:
                     self._owner.hangs.hear(link, message)
+                    self._owner.hear(message)
         del self._agents[node.name]
         self.fail_node(node, "lost", "its agent died, or the node is cut off from the network")
 
@@ -236,15 +257,16 @@ class SupervisorServer:
 
     def _changed(self, node: NodeState | None = None) -> None:
         node_table = self.node_table
-        if self.fast_network.is_used is None and all(usable.workers for usable in node_table.usable):
+        if self.fast_network.is_used is None and all(usable.has_offered for usable in node_table.usable):
             self.fast_network.choose()
         if node and not node.was_ready:
             first = not node_table.any_was_ready
             node_table.refresh(node)
             if first and node.was_ready:
                 self._first_start = self._loop.time() - self._began
-                self._stragglers = self._loop.call_later(STRAGGLER_WAIT, self._stop_waiting)
+                self._stragglers = self._loop.call_later(self._patience, self._stop_waiting)
         if not self.settled.is_set() and node_table.is_settled:
+            self._owner.nodes_settled()
             self.settled.set()
         if not node_table.is_starved and self._starvation:
             self._starvation.cancel()
@@ -287,6 +309,10 @@ class SupervisorServer:
             await asyncio.wait_for(asyncio.gather(*(event.wait() for event in usable)), _RENEWAL_WAIT)
         if scheduler:
             scheduler.writer.close()
+
+    def tell_agent(self, node: NodeState, message: Message) -> None:
+        if link := self._agents.get(node.name):
+            link.send(message)
 
     def is_linked(self, node: NodeState) -> bool:
         return node.name in self._agents
@@ -337,7 +363,7 @@ class SupervisorServer:
         """After a script that ended well. If the scheduler dies meanwhile, that ends the attempt."""
         if self._scheduler:
             self._scheduler.send(messages.AwaitTasks(is_stopping))
-        if self._scheduler or self.settled.is_set():
+        if self._scheduler or (self.settled.is_set() and self._folder.request.dask):
             await asyncio.shield(self._tasks_ended)
 
     async def flush_figures(self) -> None:

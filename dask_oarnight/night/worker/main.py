@@ -13,7 +13,7 @@ from distributed.core import Status
 
 from dask_oarnight import dask_internals
 from dask_oarnight.night import checkpoint
-from dask_oarnight.night.common import messages, process, stacks
+from dask_oarnight.night.common import messages, process, stacks, warning
 from dask_oarnight.night.common.task_table import TaskTable
 from dask_oarnight.night.context import session
 from dask_oarnight.night.worker import gpu_setup
@@ -35,6 +35,8 @@ def dask_setup(worker: Worker) -> None:
         os.dup2(log, 2)
         os.close(log)
     process.unbuffer_output()
+    with suppress(ValueError):  # Another command may run its worker in a thread.
+        warning.heed(own.plan.supervisor, own.folder.certificate)
     with suppress(OSError):  # Its tasks then go unnamed, and are not timed.
         table = TaskTable(process.worker_directory(), str(worker.name))
         stacks.allow(table.stack_file)
