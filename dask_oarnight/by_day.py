@@ -6,13 +6,13 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, cast
 
-from dask_oarnight.booking import chains
+from dask_oarnight.booking import chains, script_options
 from dask_oarnight.booking.submission import LocalSubmission, refuse_inside_a_run
 from dask_oarnight.errors import BadInput
 from dask_oarnight.freezing.functions.call import frozen_call
 from dask_oarnight.freezing.program import Program
 from dask_oarnight.options import config
-from dask_oarnight.run import Run
+from dask_oarnight.run import Run, show_receipt
 from dask_oarnight.sites import dispatch
 
 Work = str | os.PathLike[str] | Callable[..., Any]
@@ -31,8 +31,15 @@ def noting_refusal(work: object, options: Mapping[str, Any]) -> AbstractContextM
     return chains.noting_refusal(state, str(options.get("name") or stem), bool(options.get("dry_run")))
 
 
-def book(work: Work | None, args: Iterable[object], kwargs: object, resolved: config.Resolved) -> Run:
+def book(
+    work: Work | None,
+    args: Iterable[object],
+    kwargs: object,
+    options: dict[str, Any],
+    resolve: Callable[[dict[str, Any]], config.Resolved],
+) -> Run:
     if callable(work):
+        resolved = resolve(options)
         refuse_inside_a_run()
         with frozen_call(work, args, kwargs) as program:
             return _book_or_preview(program, resolved)
@@ -45,18 +52,21 @@ def book(work: Work | None, args: Iterable[object], kwargs: object, resolved: co
         raise BadInput(f"args must be a list of the script's arguments, not a {type(args).__name__}.")
     if kwargs is not None:
         raise BadInput("kwargs is for a function. Give a script its flags in args, like ['--rate', 0.1].")
-    return _book_or_preview(Program.of_script(work, args), resolved)
+    program = Program.of_script(work, args)
+    options, notes = script_options.beneath(options, program)
+    return _book_or_preview(program, resolve(options), notes)
 
 
-def _book_or_preview(program: Program, resolved: config.Resolved) -> Run:
+def _book_or_preview(program: Program, resolved: config.Resolved, notes: Iterable[str] = ()) -> Run:
     submission = dispatch.apply(resolved, program)
+    submission.notes += notes
     return cast(Run, submission.preview()) if resolved.request.dry_run else carry_out(submission)[0]
 
 
 def carry_out(submission: LocalSubmission | dispatch.RemoteSubmission) -> tuple[Run, int]:
     """Book, print the receipt, and wait if asked to. Returns the run and the status to exit with."""
     state = submission.book()
-    print(submission.receipt(state), flush=True)
+    show_receipt(state, submission.receipt(state))
     if not submission.request.wait:
         return Run(state.folder), 0
     from dask_oarnight.follow import follow_to_end

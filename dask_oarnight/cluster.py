@@ -12,6 +12,7 @@ import signal
 import sys
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, cast
 
 from distributed import Scheduler, Security
@@ -34,6 +35,7 @@ from dask_oarnight.night.script import attach
 from dask_oarnight.night.script.stand_ins import NodeJob, SchedulerStandIn
 from dask_oarnight.run import Run
 from dask_oarnight.runs import launcher
+from dask_oarnight.runs.events import Changed
 from dask_oarnight.runs.tls import dask_security
 from dask_oarnight.runs.worker_names import node_of
 from dask_oarnight.sites import dispatch
@@ -131,7 +133,7 @@ class OARNightCluster(JobQueueCluster):
             return
         self._session = own
         self.shared_temp_directory = own.folder.request.shared_temp_directory
-        self._job_id = str(own.folder.history().attempt(own.attempt).job_id)
+        self._job_id = own.job_id
         self._scaling = asyncio.Lock()
         self._warn_of_other_options(options)
         arguments = {name: options.get(name, default) for name, default in _PROCESS_ARGUMENTS.items()}
@@ -187,11 +189,12 @@ class OARNightCluster(JobQueueCluster):
             raise BadInput("book() takes a function or a script, not both. Give arguments as args=[...].")
         work = function if script is None else script
         with by_day.noting_refusal(work, options):
-            return by_day.book(work, args, kwargs, _booking_options(cls.job_cls, options))
+            return by_day.book(work, args, kwargs, options, partial(_booking_options, cls.job_cls))
 
     def _warn_of_other_options(self, options: dict[str, Any]) -> None:
         folder = self._session.folder
-        resized = folder.history().resized
+        history = folder.history()
+        resized = history.resized.union(*(e.options for e in history.events if isinstance(e, Changed)))
         options = {name: value for name, value in options.items() if name not in resized}
         if differing := config.differing_options(options, folder.request):
             self._session.note(

@@ -29,6 +29,10 @@ class NoRoom(Refused):
     """The nodes exist, but are not free in the window."""
 
 
+class JobAtStake(Refused):
+    """A change can be made only by giving up the run's job first, which needs the user's word."""
+
+
 class Elsewhere(Refused):
     """What was asked for is at another site."""
 

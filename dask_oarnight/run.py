@@ -2,16 +2,18 @@
 
 import html
 import os
+import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dask_oarnight import text
 from dask_oarnight.control.actions import Resumption
-from dask_oarnight.errors import NoResult, WaitTimeout
+from dask_oarnight.control.revision import Revision
+from dask_oarnight.errors import BadInput, JobAtStake, NoResult, WaitTimeout
 from dask_oarnight.options import config
 from dask_oarnight.runs import files
 from dask_oarnight.runs import folder as folders
@@ -19,11 +21,13 @@ from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.next_step import is_in_backlog
 from dask_oarnight.runs.states import LIVE, Status
 from dask_oarnight.runs.tls import dask_security
-from dask_oarnight.sites.catalog import open_run
+from dask_oarnight.sites.catalog import open_run, refresh_all
 from dask_oarnight.tracking.state import RunState
 
 if TYPE_CHECKING:
     from distributed import Client
+
+_notes_shown: set[str] = set()
 
 
 class Watcher:
@@ -62,9 +66,44 @@ class Run:
         return cls(folders.find(config.state_directory(), id_or_name))
 
     @classmethod
-    def all(cls) -> list["Run"]:
-        """Every run, newest first."""
-        return [cls(folder) for folder in folders.newest_first(config.state_directory())]
+    def all(cls, experiment: str | None = None, status: str | Iterable[str] | None = None) -> list["Run"]:
+        """Every run, newest first; or only those of that experiment, or with that status or one of those."""
+        runs = folders.newest_first(config.state_directory())
+        runs = [run for run in runs if folders.is_of_experiment(run.record, experiment)]
+        if status is not None:
+            wanted = _statuses(status)
+            runs = [
+                state.folder for state in refresh_all(runs, [], may_write=False) if state.status in wanted
+            ]
+        return [cls(folder) for folder in runs]
+
+    @classmethod
+    def table(
+        cls, runs: "Iterable[Run | str] | Run | str | None" = None, experiment: str | None = None
+    ) -> list[dict[str, Any]]:
+        """A dict for each run, or for each command of a sweep, as ``pandas.DataFrame`` takes them.
+
+        ``runs`` are runs, ids or names. By default they are all, oldest first, with those that ``clean`` removed.
+        """
+        from dask_oarnight.report.table import Table
+        from dask_oarnight.sites import results
+
+        def source(run: Run | str) -> results.Source:
+            if isinstance(run, Run):
+                return results.find(run._folder.state_directory, run.id)
+            if not isinstance(run, str):
+                raise BadInput(f"table() takes runs, or their ids or names, not a {type(run).__name__}.")
+            return results.find(config.state_directory(), run)
+
+        problems: list[str] = []
+        if runs is None:
+            chosen = results.every_run(config.state_directory(), problems)
+        else:
+            chosen = list(map(source, [runs] if isinstance(runs, Run | str) else runs))
+        rows = results.table_rows(chosen, experiment, problems)
+        for problem in problems:
+            warnings.warn(problem, stacklevel=2)
+        return Table(rows).rows
 
     @property
     def id(self) -> str:
@@ -75,6 +114,34 @@ class Run:
     def name(self) -> str:
         """The run's label."""
         return self._folder.record.name
+
+    @property
+    def experiment(self) -> str:
+        """The label that groups it with other runs."""
+        return self._folder.record.experiment
+
+    @property
+    def args(self) -> list[Any]:
+        """The script's arguments, or the function's positional ones."""
+        return list(self._arguments()[0])
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        """The function's keyword arguments. A script has none."""
+        return self._arguments()[1]
+
+    def _arguments(self) -> tuple[Sequence[Any], dict[str, Any]]:
+        from dask_oarnight.freezing.functions import outcome
+
+        if self._folder.record.function:
+            return outcome.arguments(self._folder, self._control.import_roots())
+        self._folder.reread()
+        return self._folder.arguments, {}
+
+    @property
+    def recorded(self) -> dict[str, Any]:
+        """What ``current_run().record()`` has kept so far, read afresh."""
+        return self._control.recorded()
 
     @property
     def directory(self) -> Path:
@@ -132,6 +199,23 @@ class Run:
         self._control.resume(Resumption.sized(walltime, nodes, memory))
         return self
 
+    def change(self, *, args: Iterable[object] | None = None, yes: bool = False, **options: Any) -> "Run":
+        """Give other options, or a script other ``args``, to a run that is queued or booked. Prints a receipt.
+
+        Where its job must be given up before another can be asked for, this raises, unless ``yes``.
+        """
+        try:
+            show_receipt(*self._control.change(Revision.of(options, args), yes))
+        except JobAtStake as error:
+            raise JobAtStake(f"{error} Nothing has changed. To go ahead, pass yes=True.") from None
+        return self
+
+    def again(self, *, args: Iterable[object] | None = None, **options: Any) -> "Run":
+        """Book a new run with this one's frozen code, options and arguments, apart from those that are given."""
+        state, words = self._control.again(Revision.of(options, args))
+        show_receipt(state, words)
+        return Run(state.folder)
+
     def update(self, keep_results: bool = False) -> "Run":
         """Freeze the code again for a run that is queued, booked or held, and keep its job. Prints a receipt.
 
@@ -169,6 +253,32 @@ class Run:
             for label, value in _summary(self._control.glance())
         )
         return f"<table><caption>Run {self.id}: {html.escape(self.name)}</caption>{cells}</table>"
+
+
+def show_receipt(state: RunState, receipt: str) -> None:
+    """A notebook gets one line, and then the warnings, and each note that it has not yet seen."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if not hasattr(shell, "kernel"):
+        print(receipt, flush=True)
+        return
+    (title, *rows), folder, job = receipt.splitlines(), state.folder, state.history.current.booked
+    if job:
+        window = f"{text.moment(job.start, folder.zone)} for {text.duration(job.end - job.start)}"
+        print(f"{title}: job {job.job_id}, {text.count(job.nodes, 'node')}, {window}")
+    else:
+        print(f"{title}: {text.printable(' '.join((state.reason or '').split()))}")
+    for row in rows:
+        words = row.replace(folder.id, "")
+        if row.startswith("WARNING") or (row.startswith("  Note") and words not in _notes_shown):
+            _notes_shown.add(words)
+            print(row)
+
+
+def _statuses(given: str | Iterable[str]) -> set[Status]:
+    names = [str(name).upper() for name in ([given] if isinstance(given, str) else given)]
+    for name in set(names) - Status.__members__.keys():
+        raise BadInput(f"status: there is no {name!r}. Choose among {', '.join(Status.__members__)}.")
+    return set(map(Status, names))
 
 
 def _reopen(directory: str) -> Run:

@@ -106,6 +106,7 @@ def book_waiting(folder: RunFolder, by_own_job: bool = False) -> RunState:
     with folder.claim():
         # Another booker may have been first; and a job may exist that only the batch system knows of.
         problems: list[str] = []
+        folder.reread()
         state = refresh_status(folder, problems)
         if is_in_backlog(state.history, time.time()) and not problems and not state.unrecorded:
             Booker(folder, folder.journal("day")).book_unattended()

@@ -26,7 +26,16 @@ from dask_oarnight.planning.calendar import MORNING_MARGIN
 from dask_oarnight.planning.durations import HOUR
 from dask_oarnight.planning.reservation import When, parse_reservation
 from dask_oarnight.runs import launcher, predecessors
-from dask_oarnight.runs.events import ClusterChosen, Note, Queued, Submitting, Vanished, Withdrawn
+from dask_oarnight.runs.events import (
+    Changed,
+    ClusterChosen,
+    Note,
+    Queued,
+    Resumed,
+    Submitting,
+    Vanished,
+    Withdrawn,
+)
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import History
 from dask_oarnight.runs.journal import Journal, set_room_aside
@@ -169,6 +178,10 @@ class Booker:
                 return self._place(history, when)
         return self._place(history, When("earliest", when.start), self._expiry(when))
 
+    def best_window(self, history: History) -> Window:
+        """By the planning alone. Raises ``Refused``."""
+        return self._find(history, self.asked(history), 0, None)
+
     def _waits_for_others(self, history: History, when: When) -> bool:
         """Queue the attempt if it is to take over another run's job, or cannot yet tell when it may start."""
         awaited = predecessors.awaited(self._folder, history, time.time())
@@ -186,9 +199,18 @@ class Booker:
 
     def asked(self, history: History) -> When:
         """The window that the current attempt is meant for. One that passed with no start is followed by the next."""
-        when, now = self._first_choice(history), int(time.time())
-        own = (event for event in history.events if event.attempt == history.current.number)
-        missed = [event.missed for event in own if isinstance(event, Withdrawn) and event.missed]
+        own = [event for event in history.events if event.attempt == history.current.number]
+        orders = [
+            event
+            for event in own
+            if isinstance(event, Resumed) or (isinstance(event, Changed) and event.reservation)
+        ]
+        now, since = int(time.time()), orders[-1].time if orders else 0
+        if orders and orders[-1].reservation:
+            when = parse_reservation(orders[-1].reservation, int(since), self.finder.policy.calendar)
+        else:
+            when = self._first_choice(history)
+        missed = [e.missed for e in own if isinstance(e, Withdrawn) and e.missed and e.time > since]
         if not missed:
             return when
         if when.kind not in ("night", "weekend"):
@@ -199,8 +221,6 @@ class Booker:
     def _first_choice(self, history: History) -> When:
         calendar, now = self.finder.policy.calendar, int(time.time())
         resumed = history.current.resumed
-        if resumed and resumed.reservation:
-            return parse_reservation(resumed.reservation, int(resumed.time), calendar)
         first = parse_reservation(self._folder.request.reservation, self._folder.record.asked, calendar)
         previous = history.previous
         if previous is None:
@@ -306,7 +326,7 @@ class Booker:
         """The nearest window keeps the reservation: none of the later jobs could book it in time."""
         folder = self._folder
         try:
-            return self._submit(history, window)
+            return self.submit(history, window)
         except TooManyReservations as error:
             refusal = error
         job = job_for(self.finder, folder, folder.record.name, history.current.number, window, dry=True)
@@ -316,7 +336,7 @@ class Booker:
             if not other:
                 raise refusal
             try:
-                self._submit(history, window)
+                self.submit(history, window)
             except Refused:
                 Booker(other, other.journal("day")).book_unattended()
                 raise
@@ -325,7 +345,8 @@ class Booker:
         )
         return None
 
-    def _submit(self, history: History, window: Window) -> None:
+    def submit(self, history: History, window: Window) -> None:
+        """That window and no other."""
         folder, number = self._folder, history.current.number
         self._check_limits(window)
         folder.logs(number).mkdir(mode=0o700, parents=True, exist_ok=True)

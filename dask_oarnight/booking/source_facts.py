@@ -73,12 +73,17 @@ def _blocks(node: ast.stmt, is_script: bool) -> list[tuple[list[ast.stmt], bool]
     ]
 
 
-def bookings(tree: ast.Module) -> list[int]:
-    """The lines that call ``OARNightCluster.book``, unless they first ask whether this is a run."""
+def cluster_classes(tree: ast.Module) -> set[str | None]:
+    """The names under which the file knows ``OARNightCluster``."""
     aliases = (
         node for node in ast.walk(tree) if isinstance(node, ast.alias) and node.name == "OARNightCluster"
     )
-    classes = {"OARNightCluster", *(alias.asname for alias in aliases)}
+    return {"OARNightCluster", *(alias.asname or alias.name for alias in aliases)}
+
+
+def bookings(tree: ast.Module) -> list[int]:
+    """The lines that call ``OARNightCluster.book``, unless they first ask whether this is a run."""
+    classes = cluster_classes(tree)
     lines, pending = [], list[ast.AST](tree.body)
     while pending:
         match node := pending.pop():
@@ -99,12 +104,10 @@ def called_name(call: ast.expr | None) -> str | None:
 
 def scaling_lines(tree: ast.Module) -> Iterator[int]:
     """Calls of ``scale`` or ``adapt`` on what looks like the cluster, and not on a scaler or an image."""
-    classes = {"OARNightCluster"}
+    classes = cluster_classes(tree)
     clusters: set[str] = set()
     for node in ast.walk(tree):
-        if isinstance(node, ast.alias) and node.name == "OARNightCluster":
-            classes.add(node.asname or node.name)
-        elif isinstance(node, ast.Assign) and called_name(node.value) in classes:
+        if isinstance(node, ast.Assign) and called_name(node.value) in classes:
             clusters.update(map(ast.unparse, node.targets))
         elif (
             isinstance(node, ast.withitem)

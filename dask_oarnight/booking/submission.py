@@ -4,12 +4,13 @@ import os
 import shutil
 import socket
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dask_oarnight import __version__, backends, text
-from dask_oarnight.backends.base import HeldJob
+from dask_oarnight.backends.base import Backend, HeldJob
 from dask_oarnight.booking import (
     borrowing,
     chains,
@@ -144,7 +145,7 @@ class LocalSubmission:
         if finder.backend.real_nodes and finder.state_directory.is_relative_to("/tmp"):
             self.notes.append(f"Nodes rarely share {finder.state_directory}. If not, set state_directory.")
         self._state, self.run_id = StatePaths(finder.state_directory), run_id or creation.new_id()
-        self._log_link = _log_link(request, self.run_id)
+        _log_link(request, self.run_id)  # A dry run is refused too.
 
     def preview(self) -> Preview:
         finder, request = self.finder, self.finder.request
@@ -214,52 +215,58 @@ class LocalSubmission:
         folder, notes = creation.create(
             self._state, record, request, self._program, self.dask_settings, self._campaign
         )
-        self.notes += notes
-        try:
-            self._link_logs(folder)
-            with folder.claim():
-                journal = folder.journal("day")
-                record_mistakes(folder, journal, self.mistakes, attempt=1, version=1)
-                (booker := Booker(folder, journal, finder)).book_now()
-            self.notes += booker.notes + sharing.why_alone(folder)
-            if not may_queue and not (attempt := folder.history().current).job_id:
-                # If a job may exist, no other site must be asked.
-                raise (BackendDown if attempt.unanswered else Refused)(
-                    f"It would have to wait. {attempt.reason}"
-                )
-        except BaseException as error:
-            self._undo(folder, error)
-            raise
+        self.notes += notes + book_new(folder, finder, self.mistakes, may_queue)
         return RunState(folder, folder.history())
 
     def receipt(self, state: RunState) -> str:
         return receipt(state, [*self.notes, *about_neighbours(state.folder)])
 
-    def _link_logs(self, folder: RunFolder) -> None:
-        if link := self._log_link:
-            try:
-                link.parent.mkdir(parents=True, exist_ok=True)
-                link.symlink_to(folder.attempts)
-            except OSError as error:
-                raise BadInput(f"log_directory: cannot write in {link.parent}: {error.strerror}.") from None
 
-    def _undo(self, folder: RunFolder, cause: BaseException) -> None:
-        """Leave nothing booked; or, if a job may exist, leave the folder through which it will be found."""
-        attempt = folder.history().current
-        if attempt.is_borrowed:
-            folder.journal("day").record(Cancelled(attempt=1))  # Its supervisor finds that, and ends.
-            return
-        if not isinstance(cause, Refused | BadInput) and attempt.submitting:
-            folder.journal("day").record(Cancelled(attempt=1))
-            with suppress(OARNightError):  # A job that stays finds the cancellation.
-                if job_id := refresh_status(folder).history.current.job_id:
-                    self.finder.backend.cancel(job_id)
-            if isinstance(cause, BackendDown):
-                cause.args = (
-                    f"{cause} If the job appears after all, 'oarnight cancel {folder.id}' removes it.",
-                )
-            return
-        shutil.rmtree(folder.path, ignore_errors=True)
-        with suppress(OSError):  # The link may not have been made.
-            if link := self._log_link:
-                link.unlink()
+def book_new(
+    folder: RunFolder, finder: WindowFinder, mistakes: Sequence[str] = (), may_queue: bool = True
+) -> list[str]:
+    """Book a run that has just been created, or else undo it. Returns what the user should know."""
+    link = None
+    try:
+        _link_logs(folder, link := _log_link(folder.request, folder.id))
+        with folder.claim():
+            journal = folder.journal("day")
+            record_mistakes(folder, journal, mistakes, attempt=1, version=1)
+            (booker := Booker(folder, journal, finder)).book_now()
+        notes = booker.notes + sharing.why_alone(folder)
+        if not may_queue and not (attempt := folder.history().current).job_id:
+            # If a job may exist, no other site must be asked.
+            raise (BackendDown if attempt.unanswered else Refused)(f"It would have to wait. {attempt.reason}")
+    except BaseException as error:
+        _undo(folder, finder.backend, link, error)
+        raise
+    return notes
+
+
+def _link_logs(folder: RunFolder, link: Path | None) -> None:
+    if link:
+        try:
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(folder.attempts)
+        except OSError as error:
+            raise BadInput(f"log_directory: cannot write in {link.parent}: {error.strerror}.") from None
+
+
+def _undo(folder: RunFolder, backend: Backend, link: Path | None, cause: BaseException) -> None:
+    """Leave nothing booked; or, if a job may exist, leave the folder through which it will be found."""
+    attempt = folder.history().current
+    if attempt.is_borrowed:
+        folder.journal("day").record(Cancelled(attempt=1))  # Its supervisor finds that, and ends.
+        return
+    if not isinstance(cause, Refused | BadInput) and attempt.submitting:
+        folder.journal("day").record(Cancelled(attempt=1))
+        with suppress(OARNightError):  # A job that stays finds the cancellation.
+            if job_id := refresh_status(folder).history.current.job_id:
+                backend.cancel(job_id)
+        if isinstance(cause, BackendDown):
+            cause.args = (f"{cause} If the job appears after all, 'oarnight cancel {folder.id}' removes it.",)
+        return
+    shutil.rmtree(folder.path, ignore_errors=True)
+    with suppress(OSError):  # The link may not have been made.
+        if link:
+            link.unlink()

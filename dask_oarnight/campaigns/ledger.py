@@ -74,6 +74,9 @@ class Ledger:
     def state(self, number: int) -> str:
         return self._states.get(number, "pending")
 
+    def last_try(self, number: int) -> TryStarted | TryEnded | None:
+        return self._tries.get(number)
+
     def counts(self) -> dict[str, int]:
         counts = Counter(self._states.values())
         counts["pending"] = self.size - len(self._states)

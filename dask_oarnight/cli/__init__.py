@@ -15,6 +15,7 @@ _COMMANDS = {
     "plan": "book",
     "status": "status",
     "watch": "status",
+    "results": "results",
     "logs": "look",
     "wait": "look",
     "report": "look",
@@ -22,6 +23,8 @@ _COMMANDS = {
     "cancel": "act",
     "resume": "act",
     "update": "act",
+    "change": "act",
+    "again": "act",
     "deploy": "act",
     "clean": "clean",
     "nodes": "act",
@@ -109,6 +112,7 @@ def main() -> None:
     Examples:
       oarnight submit --nodes 8 experiment.py
       oarnight status
+      oarnight results
       oarnight report last
 
     \b

@@ -1,9 +1,10 @@
-"""``cancel``, ``resume``, ``update``, ``deploy`` and ``nodes``."""
+"""``cancel``, ``resume``, ``update``, ``change``, ``again``, ``deploy`` and ``nodes``."""
 
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -14,13 +15,15 @@ from dask_oarnight.cli.common import (
     command,
     json_option,
     print_json,
+    request_options,
     run_argument,
     runs_argument,
     say,
     warn,
 )
 from dask_oarnight.control.actions import Resumption
-from dask_oarnight.errors import BadInput
+from dask_oarnight.control.revision import FIXED, Revision
+from dask_oarnight.errors import BadInput, JobAtStake, Refused
 from dask_oarnight.planning.calendar import named_zone
 from dask_oarnight.planning.durations import parse_duration
 from dask_oarnight.runs.bad_nodes import BadNodes
@@ -149,6 +152,65 @@ def update(state: Path, folder: RunFolder, keep_results: bool, as_json: bool) ->
     if not keep_results:
         _warn_of_loss(control, for_update=True)
     _show(*control.update(keep_results), as_json)
+
+
+_script_arguments = click.argument("args", metavar="[-- ARGS...]", nargs=-1, type=click.UNPROCESSED)
+
+
+@command()
+@run_argument
+@request_options(without=FIXED, with_defaults=False)
+@click.option(
+    "-y", "--yes", is_flag=True, help="If the job must be given up before another is booked, do not ask."
+)
+@json_option
+@_script_arguments
+def change(
+    state: Path, folder: RunFolder, yes: bool, as_json: bool, args: tuple[str, ...], **options: Any
+) -> None:
+    """Give other options or arguments to a run that is queued or booked. It keeps its id.
+
+    Its job goes only once the new one is booked. Where the site forbids holding both, you are asked first.
+
+    \b
+    Examples:
+      oarnight change last --nodes 3
+      oarnight change last --reservation '2027-01-05 night' -- --lr 0.01
+    """
+    control, revision = open_run(folder), Revision.of(options, args or None)
+    try:
+        _show(*control.change(revision, yes), as_json)
+    except JobAtStake as stakes:
+        warn([str(stakes)])
+        if not _agrees("Give it up?"):
+            raise Refused("Nothing has changed. To go ahead without being asked, pass --yes.") from None
+        _show(*control.change(revision, may_give_up=True), as_json)
+
+
+def _agrees(question: str) -> bool:
+    """On stderr, which keeps stdout for JSON. The end of the input means no."""
+    click.echo(f"{question} [y/N] ", nl=not sys.stdin.isatty(), err=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+@command()
+@run_argument
+@request_options(without=FIXED.keys() - {"wait"}, with_defaults=False)
+@json_option
+@_script_arguments
+def again(
+    state: Path, folder: RunFolder, wait: bool | None, as_json: bool, args: tuple[str, ...], **options: Any
+) -> None:
+    """Book a new run with RUN's frozen code, options and arguments, apart from those that are given.
+
+    \b
+    Examples:
+      oarnight again last
+      oarnight again experiment --nodes 16 -- --seed 2
+    """
+    from dask_oarnight.cli.book import conclude
+
+    conclude(*open_run(folder).again(Revision.of(options, args or None)), bool(wait), as_json)
 
 
 def _warn_of_loss(control: RunControl, for_update: bool) -> None:

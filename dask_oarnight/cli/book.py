@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from dask_oarnight.booking import chains, preflight
+from dask_oarnight import text
+from dask_oarnight.booking import chains, preflight, script_options
 from dask_oarnight.booking.submission import LocalSubmission, open_finder
 from dask_oarnight.cli.common import command, json_option, print_json, request_options, say, warn
 from dask_oarnight.errors import NoRoom
@@ -16,6 +18,7 @@ from dask_oarnight.freezing.program import Program
 from dask_oarnight.options import config
 from dask_oarnight.sites import directory, dispatch
 from dask_oarnight.sites.catalog import open_run
+from dask_oarnight.tracking.state import RunState
 
 
 @command(context_settings={"allow_interspersed_args": False})
@@ -34,9 +37,15 @@ def submit(state: Path, as_json: bool, script: str, args: tuple[str, ...], **opt
       oarnight submit --reservation weekend --nodes 4..16 --max-attempts 3 train.py
       oarnight submit --backend local --reservation now --wait experiment.py
     """
+    source = click.get_current_context().get_parameter_source("state")
+    given = options | {"state_directory": None if source is ParameterSource.DEFAULT else state}
     with chains.noting_refusal(state, options["name"] or Path(script).stem, options["dry_run"]):
-        resolved = preflight.resolve(options | {"state_directory": state})
-        carry_out(dispatch.apply(resolved, Program.of_script(script, args)), as_json)
+        program = Program.of_script(script, args)
+        keywords, notes = script_options.beneath(given, program)
+        config_name = keywords.pop("config_name", None)
+        submission = dispatch.apply(preflight.resolve(keywords, config_name), program)
+        submission.notes += notes
+        carry_out(submission, as_json)
 
 
 def carry_out(submission: LocalSubmission | dispatch.RemoteSubmission, as_json: bool) -> None:
@@ -49,9 +58,13 @@ def carry_out(submission: LocalSubmission | dispatch.RemoteSubmission, as_json: 
             say(f"# Dry run: {preview.summary}\n{preview.job_script().rstrip()}")
         return
     run = submission.book()
-    click.echo(submission.receipt(run), err=as_json)
+    conclude(run, submission.receipt(run), request.wait, as_json)
+
+
+def conclude(run: RunState, receipt: str, wait: bool, as_json: bool) -> None:
+    click.echo(text.printable(receipt), err=as_json)
     code = 0
-    if request.wait:
+    if wait:
         from dask_oarnight.follow import follow_to_end
 
         with redirect_stdout(sys.stderr if as_json else sys.stdout):

@@ -31,7 +31,7 @@ def clean(state: Path, chosen: list[RunFolder], older_than: str, yes: bool, dry_
     """Remove old finished runs, or each RUN, with their logs and saved results.
 
     Files that a script wrote in the run's folder, such as its checkpoints, are moved to kept/ in the state
-    directory.
+    directory. Each run keeps its rows in 'results'.
 
     \b
     Examples:

@@ -1,6 +1,7 @@
 """Arguments and output that several commands share."""
 
 import json
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ import click
 
 from dask_oarnight import text
 from dask_oarnight.cli import verbose_option
+from dask_oarnight.cli.help import GroupedHelp
 from dask_oarnight.errors import OARNightError
 from dask_oarnight.options import config
 from dask_oarnight.options.request import OPTIONS
@@ -35,13 +37,15 @@ def command(**settings: Any) -> Callable[[Function], click.Command]:
             callback=lambda context, parameter, value: config.state_directory(value),
             help=OPTIONS["state_directory"].metadata["help"],
         )
-        made: click.Command = click.command(**settings)(state_option(verbose_option(function)))
+        made: click.Command = click.command(cls=GroupedHelp, **settings)(
+            state_option(verbose_option(function))
+        )
         return made
 
     return decorate
 
 
-def _complete_run(context: click.Context, _: click.Parameter, start: str) -> list[str]:
+def complete_run(context: click.Context, _: click.Parameter, start: str) -> list[str]:
     with suppress(OARNightError, OSError):  # Completion must print nothing else.
         runs = folders.newest_first(context.params.get("state") or config.state_directory())
         words = dict.fromkeys(["last", *(run.id for run in runs), *(run.record.name for run in runs)])
@@ -61,14 +65,14 @@ def _find(context: click.Context, _: click.Parameter, wanted: Any) -> RunFolder 
     )
 
 
-run_argument = click.argument("folder", metavar="RUN", callback=_find, shell_complete=_complete_run)
+run_argument = click.argument("folder", metavar="RUN", callback=_find, shell_complete=complete_run)
 runs_argument = click.argument(
-    "chosen", metavar="[RUN]...", nargs=-1, callback=_find, shell_complete=_complete_run
+    "chosen", metavar="[RUN]...", nargs=-1, callback=_find, shell_complete=complete_run
 )
 
 
 def request_options(
-    *, without: Iterable[str] = (), only: Iterable[str] = OPTIONS
+    *, without: Iterable[str] = (), only: Iterable[str] = OPTIONS, with_defaults: bool = True
 ) -> Callable[[Function], Function]:
     """A flag for each option. An absent flag gives None, which lets the configuration speak."""
 
@@ -81,8 +85,10 @@ def request_options(
             elif isinstance(option.default, tuple):
                 settings |= {"multiple": True, "callback": lambda context, parameter, values: values or None}
                 settings["help"] += " Repeatable."
-            elif option.default is not None:
+            elif option.default is not None and with_defaults:
                 settings["help"] += f"  [default: {option.default}]"
+            if not with_defaults:
+                settings["help"] = re.sub(r" Default: .*", "", settings["help"])
             function = click.option(f"--{flag}", name, **settings)(function)
         return function
 

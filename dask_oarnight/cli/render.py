@@ -2,15 +2,17 @@
 
 import textwrap
 import time
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 
 import click
 
 from dask_oarnight import text
 from dask_oarnight.booking.what_next import WorkLeft, next_line
+from dask_oarnight.planning.durations import DAY
 from dask_oarnight.runs.attempt import Attempt
+from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.states import LIVE, Status
 from dask_oarnight.sites.catalog import open_run
 from dask_oarnight.tracking.state import RunState
@@ -76,15 +78,12 @@ def table(states: Sequence[RunState], width: int | None, colour: bool) -> Iterat
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     if width:
         _squeeze(widths, width, rows[1:])
-    arguments = [_arguments(state) for state in states]
+    arguments = _variants(states)
     room = width - sum(size + 1 for size in widths if size) if width else float("inf")
     last_column = ["ARGUMENTS", *arguments]
     has_column = any(arguments) and max(map(len, last_column)) <= room
     for state, row, words in zip([None, *states], rows, last_column, strict=True):
-        cells = [
-            cell.ljust(size) if len(cell) <= size else cell[: size - 1] + "~"
-            for cell, size in zip(row, widths, strict=True)
-        ]
+        cells = list(map(in_width, row, widths))
         if colour and state:
             cells[_STATUS] = click.style(cells[_STATUS], fg=_COLOURS.get(state.status))
         line = " ".join(cell for cell, size in zip(cells, widths, strict=True) if size)
@@ -93,9 +92,39 @@ def table(states: Sequence[RunState], width: int | None, colour: bool) -> Iterat
             yield wrap(words, width, "  ")
 
 
-def _arguments(state: RunState) -> str:
-    line = text.shell_line(state.folder.arguments)
-    return text.printable(line).replace("\n", "\\n").replace("\t", "\\t")
+def in_width(cell: str, size: int) -> str:
+    return cell.ljust(size) if len(cell) <= size else cell[: size - 1] + "~"
+
+
+def on_one_line(words: str) -> str:
+    return text.printable(words).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def _arguments(folder: RunFolder, alike: Collection[str] = ()) -> str:
+    """A function's are those that it was given, less the ``alike`` ones."""
+    record = folder.record
+    if not record.function:
+        return on_one_line(text.shell_line(folder.arguments))
+    shown = (name for name in record.parameters if name not in record.defaults and name not in alike)
+    return on_one_line(
+        " ".join(f"{name}={text.shortened(repr(record.parameters[name]), 60)}" for name in shown)
+    )
+
+
+def _variants(states: Sequence[RunState]) -> list[str]:
+    """For each run, its arguments; and its directory, where runs of one name have several."""
+    namesakes = defaultdict(list)
+    for state in states:
+        namesakes[state.folder.record.name].append(state.folder)
+    variants = {}
+    for folders in namesakes.values():
+        first, *others = (folder.record.parameters for folder in folders)
+        alike = {name for name in first if all(other.get(name) == first[name] for other in others)}
+        is_spread = len({folder.working_directory for folder in folders}) > 1
+        for folder in folders:
+            place = f" (in {on_one_line(folder.working_directory)})" if is_spread else ""
+            variants[folder.id] = ((_arguments(folder, alike) or _arguments(folder)) + place).lstrip()
+    return [variants[state.folder.id] for state in states]
 
 
 def _squeeze(widths: list[int], width: int, rows: list[list[str]]) -> None:
@@ -113,8 +142,10 @@ def _squeeze(widths: list[int], width: int, rows: list[list[str]]) -> None:
 
 
 def remarks(states: Sequence[RunState], width: int, most: int = 5) -> Iterator[str]:
-    """Why the newest runs that need attention do."""
+    """Why the newest runs that need attention do. One that ended over a day ago no longer does."""
     for state in states:
+        if state.status not in LIVE and state.history.last_activity < time.time() - DAY:
+            continue
         reason = state.reason if state.status is not Status.CANCELLED else None
         if said := [words for words in (reason, *state.warnings) if words]:
             for words in said[:3]:
@@ -150,8 +181,11 @@ def story(state: RunState, width: int) -> Iterator[str]:
     yield wrap(f"Run {folder.id} ({record.name}) is {state.status}. {state.reason or ''}", width)
     asked = text.moment(record.created, folder.zone)
     yield wrap(f"Experiment {record.experiment}, submitted {asked} at {record.site}", width, "  ")
-    if folder.arguments:
-        yield f"  Arguments: {_arguments(state)}"
+    if arguments := _arguments(folder):
+        yield f"  Arguments: {arguments}"
+    yield f"  Working directory: {on_one_line(folder.working_directory)}"
+    if commit := folder.commit(history.code_run_by(history.decisive.number)):
+        yield f"  Commit: {on_one_line(commit)}"
     if record.after:
         yield wrap(f"After: {', '.join(record.after)}", width, "  ")
     yield f"  {text.printable(str(folder))}"

@@ -16,7 +16,7 @@ import click
 from dask_oarnight import text
 from dask_oarnight.cli import render
 from dask_oarnight.cli.common import Function, command, json_option, print_json, runs_argument, warn
-from dask_oarnight.runs.folder import RunFolder, newest_first
+from dask_oarnight.runs.folder import RunFolder, is_of_experiment, newest_first
 from dask_oarnight.runs.states import LIVE, Status
 from dask_oarnight.sites.catalog import open_run, refresh_all
 from dask_oarnight.tracking.state import RunState
@@ -72,10 +72,7 @@ class _View:
         folders = sorted(self.chosen, key=lambda run: -run.record.created) or newest_first(
             self.state, problems
         )
-        if pattern := self.experiment:
-            folders = [
-                f for f in folders if pattern == (name := f.record.experiment) or fnmatchcase(name, pattern)
-            ]
+        folders = [folder for folder in folders if is_of_experiment(folder.record, self.experiment)]
         return [
             state
             for state in refresh_all(folders, problems)

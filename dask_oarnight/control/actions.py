@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from dask_oarnight import text
-from dask_oarnight.booking import backlog, borrowing, chains, preflight, strays, triggers
+from dask_oarnight.booking import backlog, borrowing, chains, strays, triggers
 from dask_oarnight.booking.booker import Booker
 from dask_oarnight.booking.receipt import record_mistakes
 from dask_oarnight.booking.window_finder import WindowFinder
-from dask_oarnight.control import new_code
+from dask_oarnight.control import new_code, revision
 from dask_oarnight.errors import BackendDown, BadInput, Refused
 from dask_oarnight.options.request import Request, parse_option
 from dask_oarnight.runs import claims, files
@@ -225,20 +225,9 @@ def resume(folder: RunFolder, wish: Resumption) -> tuple[RunState, list[str]]:
 
 def _resized(folder: RunFolder, wish: Resumption) -> tuple[WindowFinder, list[str]]:
     """A finder for the run's request with its new size, and what the user should know."""
-    old, notes = folder.request, []
-    request = replace(old, **{name: parse_option(name, value) for name, value in wish.sizes.items()})
-    if wish.nodes and request.nodes.by_cluster:
-        request = replace(request, cluster=None)
-    elif wish.nodes and len(old.nodes.by_cluster) == 1:
-        request = replace(request, cluster=old.nodes.by_cluster[0][0])
-    elif wish.nodes and old.nodes.by_cluster:
-        raise BadInput(f"nodes: this run has {old.nodes}. Give the number for each cluster in the same way.")
-    if wish.memory and old.job_mem:
-        request = replace(request, job_mem=None)
-        notes.append(f"The new memory is booked, and no longer job_mem={old.job_mem}.")
-    if wish.walltime and request.walltime:
-        preflight.check_margin(request, request.walltime)
-    if request.job and (wish.reservation or wish.nodes or wish.walltime):
+    sizes = {name: parse_option(name, value) for name, value in wish.sizes.items()}
+    request, notes = revision.with_options(folder.request, sizes)
+    if wish.reservation:
         request = replace(request, job=None)
     elif request.job:
         _check_job(folder, request.job)

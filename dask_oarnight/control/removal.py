@@ -10,8 +10,9 @@ from pathlib import Path
 from dask_oarnight.errors import DamagedRun, Refused
 from dask_oarnight.freezing import changes
 from dask_oarnight.freezing.snapshot import Snapshot
+from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder, scan
-from dask_oarnight.runs.paths import StatePaths
+from dask_oarnight.runs.paths import RunPaths, StatePaths
 from dask_oarnight.runs.states import LIVE, Status
 from dask_oarnight.tracking.onlooker import backend_of
 from dask_oarnight.tracking.state import RunState
@@ -82,35 +83,52 @@ def finished_before(runs: Iterable[RunState], moment: float) -> list[RunState]:
     return [run for run in runs if run.status not in LIVE and run.history.last_activity <= moment]
 
 
-def remove(folder: RunFolder) -> list[str]:
+def remove(folder: RunFolder, rows: Callable[[], object] = list) -> list[str]:
     """Remove a run of this site. Returns where the user's files went, if there were any."""
     jobs = folder.history().jobs
-    places = remove_folder(folder)
+    places = remove_folder(folder, rows)
     for attempt in jobs:
         backend_of(folder).forget(str(attempt.job_id))
     return places
 
 
-def remove_folder(folder: RunFolder, first: Callable[[], None] = lambda: None) -> list[str]:
-    """``first`` is called once the run is sure to be over, and may still call the removal off."""
-    kept = StatePaths(folder.state_directory).kept / folder.id
+def remove_folder(folder: RunFolder, rows: Callable[[], object]) -> list[str]:
+    """``rows`` gives the run's part of the table. It is called once the run is sure to be over, and may refuse."""
+    kept = RunPaths(StatePaths(folder.state_directory).kept / folder.id)
     doomed = StatePaths(folder.state_directory).hidden(folder.id, ".removed").path
     with folder.claim():
         if folder.history().status in LIVE:
             raise Refused(f"Run {folder.id} has just been resumed, and stays.")
-        first()
+        remains = {"record": folder.record.to_json(), "rows": rows()}
         is_followed = any(folder.id in run.record.after for run in scan(folder.state_directory))
         if is_followed and folder.history().status is Status.COMPLETED:
             completed = StatePaths(folder.state_directory).completed
             completed.mkdir(mode=0o700, exist_ok=True)
             (completed / folder.id).touch()
         theirs = users_files(folder)
+        try:
+            _keep_rows(kept, remains)
+        except OSError as error:
+            if not files.is_lack_of_room(error):
+                raise
+            # A full disk is the usual reason to clean, and these were to go anyway.
+            for path in {*_files(folder.results), *folder.all_logs("*")} - theirs:
+                path.unlink(missing_ok=True)
+            _keep_rows(kept, remains)
         if theirs:
-            kept.parent.mkdir(mode=0o700, exist_ok=True)
+            kept.path.parent.mkdir(mode=0o700, exist_ok=True)
         for path in theirs:
-            target = kept / path.relative_to(folder.path)
+            target = kept.path / path.relative_to(folder.path)
             target.parent.mkdir(parents=True, exist_ok=True)
             path.rename(target)
         folder.path.rename(doomed)
     shutil.rmtree(doomed)
     return [str(kept)] if theirs else []
+
+
+def _keep_rows(kept: RunPaths, remains: dict[str, object]) -> None:
+    if not remains["rows"]:  # A run of our own, such as a probe.
+        return
+    for directory in (kept.path.parent, kept.path):
+        directory.mkdir(mode=0o700, exist_ok=True)
+    files.publish_json(kept.rows_file, remains)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from dask_oarnight import text
 from dask_oarnight.errors import DamagedRun
-from dask_oarnight.freezing import authors, booked_table
+from dask_oarnight.freezing import authors, booked_table, commits
 from dask_oarnight.freezing.snapshot import Snapshot, signature
 from dask_oarnight.freezing.view import View
 from dask_oarnight.freezing.write_log import MISSING_AT_START
@@ -64,7 +64,7 @@ def prepare(folder: RunFolder, history: History, version: int, attempt: int) -> 
     """Before the attempt's script starts. Returns what the user should know."""
     folder.writes(attempt).mkdir(mode=0o700, exist_ok=True)
     last = history.last_start(attempt - 1)
-    notes = []
+    notes = _moved_repository(folder, Snapshot(folder.code(version)))
     if last and not folder.writes(last.attempt).exists():
         notes += _bring_out(folder, Snapshot(folder.code(history.code_run_by(last.attempt))))
     seen = View(str(folder), version, attempt)
@@ -72,6 +72,18 @@ def prepare(folder: RunFolder, history: History, version: int, attempt: int) -> 
         if not name.endswith(".py") and not os.path.lexists(name):
             seen.log.mark(name, "-", MISSING_AT_START)
     return notes
+
+
+def _moved_repository(folder: RunFolder, snapshot: Snapshot) -> list[str]:
+    head = commits.moved_to(snapshot.program, folder.state_directory, snapshot.git)
+    if not head or not snapshot.git:
+        return []
+    if snapshot.is_live:
+        meaning = "The code is not frozen, so the run's commit is not the one that ran."
+    else:
+        meaning = "The booked code runs, and current_run().commit names it. git, asked by the script, names the other."
+    moved = f"from commit {commits.short(snapshot.git)} to {commits.short(head)}"
+    return [f"The repository has moved since the booking, {moved}. {meaning}"]
 
 
 def at_night(folder: RunFolder, version: int, attempt: int) -> Iterator[str]:

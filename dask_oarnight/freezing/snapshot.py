@@ -1,8 +1,8 @@
 """The frozen copy of the user's code. Each file lies in its tree under its absolute path."""
 
+import json
 import os
 import shutil
-import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -11,9 +11,8 @@ from typing import Any
 
 from dask_oarnight import text
 from dask_oarnight.errors import DamagedRun
-from dask_oarnight.freezing import frozen_data
+from dask_oarnight.freezing import commits, frozen_data
 from dask_oarnight.freezing.program import Program, installed_packages
-from dask_oarnight.freezing.selection import project_root
 from dask_oarnight.runs import files, typed_json
 from dask_oarnight.runs.paths import MANIFEST, CallPaths, RunPaths
 
@@ -24,17 +23,6 @@ def signature(path: str) -> list[int] | None:
     except OSError:
         return None
     return [stat.st_size, int(stat.st_mtime * 1000)]
-
-
-def _git_commit(directory: str) -> str | None:
-    root = project_root(directory)
-    command = ["git", "-C", root or "", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-    if root:
-        with suppress(OSError, subprocess.SubprocessError):  # No git, or no repository.
-            return subprocess.run(
-                command, input="", capture_output=True, text=True, check=True, timeout=5
-            ).stdout.strip()
-    return None
 
 
 def freeze(
@@ -48,7 +36,7 @@ def freeze(
         "program": program.to_json(),
         "import_roots": program.import_roots(),
         "packages": installed_packages(program.package_path),
-        "git": _git_commit(program.directory if program.function else os.path.dirname(program.script)),
+        "git": commits.of_program(program, state_directory),
         "directories": [],
         "files": {},
     }
@@ -80,6 +68,14 @@ def freeze(
         data.files[path] = signature(tree + path)
     files.publish_json(target / MANIFEST, manifest | {"data": asdict(data)})
     return notes
+
+
+def amend(code: Path, **entries: object) -> None:
+    """Replace entries of a manifest. It keeps its date, which is that of the freezing."""
+    path = code / MANIFEST
+    stat = path.stat()
+    files.publish_json(path, json.loads(path.read_bytes()) | entries)
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
 
 
 def _copy(source: str, target: str) -> None:

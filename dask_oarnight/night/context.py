@@ -5,18 +5,21 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import suppress
 from datetime import datetime, timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 from dask_oarnight.errors import OARNightError
+from dask_oarnight.freezing import view
 from dask_oarnight.night.common import gpu_driver, messages, process
 from dask_oarnight.night.common.link import BlockingLink
 from dask_oarnight.night.common.plan import Plan
-from dask_oarnight.runs import files
+from dask_oarnight.runs import cells, files
 from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.recorded import Recorder
 from dask_oarnight.runs.worker_names import node_of
 from dask_oarnight.saving.dependencies import watching
 
@@ -47,6 +50,13 @@ class Session:
         self._cut_short: set[Hashable] = set()
         self._noted: set[str] = set()
         self._lock = threading.Lock()
+        command = os.environ.get("OARNIGHT_UID", "") if self.folder.record.campaign == "sweep" else ""
+        self._recorder = Recorder(self.folder, self.attempt, self.plan.code_version, command)
+
+    @cached_property
+    def job_id(self) -> str:
+        with view.suspended():
+            return str(self.folder.history().attempt(self.attempt).job_id)
 
     def tell(self, message: messages.Message) -> None:
         """Returns once the supervisor has dealt with it."""
@@ -75,6 +85,26 @@ class Session:
             logger.warning("%s", words)
             with suppress(OARNightError):  # The job is ending, and the log has it.
                 self.tell(messages.Note(words))
+
+    def record(self, values: Mapping[str, object]) -> None:
+        """Nothing here raises: a night's work would be lost for one cell."""
+        kept = {}
+        for name, value in values.items():
+            try:
+                kept[name] = cells.plain(value)
+            except cells.NotPlain:
+                kept[name] = cells.cell(value)
+                self.note(
+                    f"record() kept only a description of {name!r} ({type(value).__name__}). "
+                    f"Give it {cells.LIMITS}, and write anything else to a file."
+                )
+        try:
+            with view.suspended():
+                self._recorder.add(kept)
+        except OSError as error:
+            self.note(
+                f"record() could not write in {self.folder}: {error.strerror}. Its next call tries again."
+            )
 
     def add_callback(self, callback: Callable[[], object]) -> None:
         owner = self.current_owner()
@@ -221,6 +251,19 @@ class CurrentRun:
         return self._session.attempt
 
     @property
+    def job_id(self) -> str:
+        """The batch job's id."""
+        _note_use("job_id")
+        return self._session.job_id
+
+    @property
+    def commit(self) -> str | None:
+        """The git commit that was booked, with ``-dirty`` if it had edits. None outside a repository."""
+        _note_use("commit")
+        with view.suspended():
+            return self._session.folder.commit(self._session.plan.code_version)
+
+    @property
     def deadline(self) -> datetime:
         """When the clean stop begins."""
         _note_use("deadline")
@@ -251,6 +294,11 @@ class CurrentRun:
         """On this node's disk, and gone with the job."""
         _note_use("scratch_directory")
         return Path(os.environ[process.SCRATCH])
+
+    def record(self, /, **values: object) -> None:
+        """Keep plain values as the run's row in the table, at once. A later call adds to them or replaces them."""
+        _note_use("record")
+        self._session.record(values)
 
     def on_interrupt(self, callback: Callback) -> Callback:
         """Have ``callback()`` run, in another thread, when the clean stop begins.

@@ -24,6 +24,7 @@ _DAY_NAMES = {name: number for number, full in enumerate(WEEKDAYS) for name in (
 _DAY = "|".join(sorted([*_DAY_NAMES, "today", "tomorrow"], key=len, reverse=True))
 _CLOCK = r"\d\d?(?::\d\d(?::\d\d)?(?:[ap]m)?|h(?:\d\d)?|[ap]m)"
 _DATED = re.compile(rf"(\d{{4}})-(\d\d?)-(\d\d?)[ t_]({_CLOCK})(?:[.,]\d+)? ?(z|utc|[+-]\d\d(?::?\d\d)?)?")
+_DATED_NIGHT = re.compile(r"(\d{4})-(\d\d?)-(\d\d?)[ _-]?night")
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,8 @@ def parse_reservation(value: str, now: int, calendar: Calendar) -> When:
         return When("night", *calendar.night(tonight + ONE_DAY))
     if word.endswith("night") and word[:-5] in _DAY_NAMES:
         return When("night", *calendar.night(_next_weekday(tonight, _DAY_NAMES[word[:-5]])))
+    if match := _DATED_NIGHT.fullmatch(spaced):
+        return When("night", *_dated_night(value, match, now, calendar))
     if word in ("weekend", "thisweekend"):
         return When("weekend", *calendar.weekend(now))
     if word == "earliest":
@@ -81,7 +84,7 @@ def parse_reservation(value: str, now: int, calendar: Calendar) -> When:
     hint = text.suggestion(spaced, ["tonight", "tomorrow night", "friday night", "weekend", "earliest"])
     raise BadInput(
         f"{value!r} is not a time.{hint} Write it like 'tonight', 'friday night', 'weekend', 'earliest', "
-        "'now', '+2h', 'friday 22:00' or '2027-01-08 19:00'."
+        "'now', '+2h', 'friday 22:00', '2027-01-08 night' or '2027-01-08 19:00'."
     )
 
 
@@ -100,11 +103,27 @@ def _next_clock_time(day_name: str | None, clock_text: str, now: int, calendar: 
     return _on_site_clock(datetime.combine(day, clock), calendar)
 
 
-def _dated_moment(value: str, match: re.Match[str], calendar: Calendar) -> int:
+def _date(value: str, match: re.Match[str]) -> date:
     try:
         day = date(int(match[1]), int(match[2]), int(match[3]))
         if not 1971 <= day.year <= 2999:
             raise ValueError("the year is out of range")
+    except ValueError as error:
+        raise BadInput(f"{value!r} is not a date that exists: {error}") from None
+    return day
+
+
+def _dated_night(value: str, match: re.Match[str], now: int, calendar: Calendar) -> Period:
+    """The one that starts on that day."""
+    night = calendar.night(_date(value, match))
+    if night.end <= now:
+        raise BadInput(f"{value!r} is in the past. Give a later night, or 'tonight'.")
+    return night
+
+
+def _dated_moment(value: str, match: re.Match[str], calendar: Calendar) -> int:
+    day = _date(value, match)
+    try:
         naive = datetime.combine(day, parse_time_of_day(match[4]))
         if offset := match[5]:
             digits = re.sub(r"\D", "", offset).ljust(4, "0")

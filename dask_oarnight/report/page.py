@@ -11,6 +11,7 @@ import jinja2
 
 from dask_oarnight import text
 from dask_oarnight.freezing.snapshot import Snapshot
+from dask_oarnight.report import computed
 from dask_oarnight.report.figures import COLOURS, Figures, advice, collect
 from dask_oarnight.runs.metrics import ErrorGroup
 from dask_oarnight.tracking.state import RunState
@@ -46,6 +47,9 @@ def render(state: RunState, with_charts: bool = True) -> str:
     versions = sorted({history.code_run_by(attempt.number) for attempt in history.attempts})
     page = template.render(
         run=folder.record,
+        computed=computed.summary(folder, history),
+        files=computed.files_left(folder, history),
+        machines=computed.machines(folder, history),
         directory=folder.path,
         history=history,
         colours=COLOURS,

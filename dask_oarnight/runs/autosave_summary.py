@@ -1,7 +1,9 @@
 """``autosave.json``: what ``autosave`` did in one attempt."""
 
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
 from dask_oarnight import text
 
@@ -65,16 +67,25 @@ class AutosaveSummary:
         return {cause for own in self.not_reused.values() for cause in own if own[cause]} - {FOLLOWS_MISS}
 
     def explanations(self) -> Iterator[str]:
-        """A line for each cause, the commonest first."""
+        """A line for each function, the commonest first. Those with the same causes share one."""
         for title, causes in (("Not saved", self.not_saved), ("Not reused", self.not_reused)):
-            by_cause: Causes = {}
+            by_function: defaultdict[str, Counter[str]] = defaultdict(Counter)
             for name, own in causes.items():
-                for cause, number in own.items():
-                    if number:
-                        by_cause.setdefault(cause, {})[name] = number
-            ranked = sorted(by_cause.items(), key=lambda item: -sum(item[1].values()))
-            for cause, names in ranked[:_MOST_SHOWN]:
-                listed = (
-                    f"{name} ({names[name]:,})" for name in sorted(names, key=lambda name: -names[name])
-                )
-                yield f"{title}: {text.some_of(listed, 4)}: {cause}."
+                by_function[_function_of(name, causes)] += Counter(own)
+            alike = defaultdict(list)
+            for name, counts in sorted(by_function.items(), key=lambda item: -item[1].total()):
+                if counts:
+                    alike[frozenset(counts)].append(name)
+            for names in islice(alike.values(), _MOST_SHOWN):
+                listed = text.some_of((f"{name} ({by_function[name].total():,})" for name in names), 4)
+                counts = sum((by_function[name] for name in names), Counter())
+                why = [cause if len(counts) == 1 else f"{cause} ({n:,})" for cause, n in counts.most_common()]
+                yield f"{title}: {listed}: {'; '.join(why)}."
+            if len(alike) > _MOST_SHOWN:
+                others = [name for names in islice(alike.values(), _MOST_SHOWN, None) for name in names]
+                yield f"{title}, for other causes: {text.some_of(others)}."
+
+
+def _function_of(name: str, names: Collection[str]) -> str:
+    """Dask names a fused task after its steps, like "load-sum". It counts with a step that is also known alone."""
+    return next((step for step in name.split("-") if step in names), name)

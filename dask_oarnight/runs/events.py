@@ -276,3 +276,12 @@ class Updated(Event, kind="updated"):
 
     code: int
     keep_results: bool = False
+
+
+@dataclass(kw_only=True)
+class Changed(Event, kind="changed"):
+    """The user gave these options other values than the script's or the booking's. ``request.json`` has them."""
+
+    options: tuple[str, ...]
+    # This attempt's new window, counted from now.
+    reservation: str | None = None

@@ -60,6 +60,16 @@ def read_json(path: str | Path) -> dict[str, Any]:
     return content if isinstance(content, dict) else {}
 
 
+def read_folder(directory: str) -> list[tuple[str, dict[str, Any]]]:
+    """The stem and the content of each JSON file that is whole. Nothing, if there is no such folder."""
+    try:
+        names = os.listdir(directory)
+    except OSError:
+        return []
+    found = ((name[:-5], read_json(f"{directory}/{name}")) for name in names if name.endswith(".json"))
+    return [(stem, content) for stem, content in found if content]
+
+
 def tail(path: Path, lines: int) -> str:
     try:
         with path.open("rb") as file:

@@ -2,17 +2,20 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
+import re
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
 from datetime import tzinfo
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from dask_oarnight import text
 from dask_oarnight.errors import BadInput, DamagedRun
 from dask_oarnight.planning.calendar import named_zone
-from dask_oarnight.runs import calls, claims, files, typed_json
+from dask_oarnight.runs import calls, claims, files, hardware, typed_json
 from dask_oarnight.runs.autosave_summary import AutosaveSummary
 from dask_oarnight.runs.events import Event
 from dask_oarnight.runs.history import History
@@ -29,6 +32,7 @@ if TYPE_CHECKING:
 RUN_VARIABLE = "OARNIGHT_RUN_DIRECTORY"
 # Set where modules are imported only to be looked at, so that none books as it is imported.
 TRIAL_VARIABLE = "OARNIGHT_TRIAL_IMPORT"
+_LONGEST_CHANGE = 400
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError)
 
 
@@ -37,6 +41,11 @@ class RunFolder(RunPaths):
 
     def __init__(self, path: str | Path) -> None:
         super().__init__(path)
+        self.reread()
+
+    def reread(self) -> None:
+        """Take the record and the request as they are now."""
+        vars(self).pop("request", None)
         try:
             stored = json.loads(files.read_bytes(f"{self}/run.json"))
             if stored["format"] > FORMAT:
@@ -72,6 +81,32 @@ class RunFolder(RunPaths):
         stored = files.read_json(self.code(1) / MANIFEST) or files.read_json(self.order).get("order", {})
         return list(stored.get("program", {}).get("argv", [])[1:])
 
+    def parameters(self, version: int) -> dict[str, Any]:
+        """A function's. A later version of its code may have other defaults, which are not known."""
+        unknown = self.record.defaults if version > 1 else ()
+        return {name: value for name, value in self.record.parameters.items() if name not in unknown}
+
+    def commit(self, version: int) -> str | None:
+        """Of that version of the code. It ends in ``-dirty`` if the repository had edits."""
+        if version == 1 and self.record.commit is not None:
+            return self.record.commit or None
+        if self.record.remote:
+            return files.read_json(self.provenance_file).get("commits", {}).get(str(version))  # type: ignore[no-any-return]
+        return files.read_json(self.code(version) / MANIFEST).get("git")
+
+    def hardware_of(self, number: int) -> dict[str, hardware.Hardware]:
+        """Of that attempt's nodes."""
+        if self.record.remote:
+            return dict(files.read_json(self.provenance_file).get("hardware", {}).get(str(number), {}))
+        return hardware.read(self, number)
+
+    @property
+    def working_directory(self) -> str:
+        """For a mirror, the one on this machine, from which the site's was copied."""
+        if self.record.remote:
+            return re.sub(r".*?/work/[0-9a-f]{8}/root", "", self.record.directory, count=1)
+        return self.record.directory
+
     def history(self, unrecorded: Iterable[Event] = ()) -> History:
         try:
             events = read_events(f"{self}/events")
@@ -93,6 +128,15 @@ class RunFolder(RunPaths):
     def claim(self, patience: float = 180) -> AbstractContextManager[None]:
         """Held by whoever books, cancels or resumes the run."""
         return claims.claim(self.claims, patience)
+
+    def await_change(self) -> None:
+        """For a job that starts while ``change`` is at work: wait for its outcome, though not for ever."""
+        files.see_new_files(self.path)
+        give_up = time.monotonic() + _LONGEST_CHANGE
+        with suppress(OSError):  # A job that starts runs.
+            while claims.is_claimed(self.changing) and time.monotonic() < give_up:
+                time.sleep(0.2)
+        self.reread()
 
     def is_claimed(self) -> bool:
         return claims.is_claimed(self.claims)
@@ -151,17 +195,34 @@ def own_runs(state_directory: Path, damaged: list[str] | None = None) -> list[Ru
     return sorted(runs, key=lambda run: run.record.created)
 
 
+def is_of_experiment(record: RunRecord, pattern: str | None) -> bool:
+    """With no pattern, any run is."""
+    return not pattern or pattern == record.experiment or fnmatchcase(record.experiment, pattern)
+
+
 def find(state_directory: Path, wanted: str) -> RunFolder:
     """The run with that id, name or unique prefix, or the ``last`` one."""
     if wanted.isalnum() and os.path.isdir(path := StatePaths(state_directory).runs / wanted):
         return RunFolder(path)
-    runs = newest_first(state_directory)
+    return choose(newest_first(state_directory), wanted, state_directory)
+
+
+class _HasRecord(Protocol):
+    record: RunRecord
+
+
+_Run = TypeVar("_Run", bound=_HasRecord)
+
+
+def choose(runs: Sequence[_Run], wanted: str, state_directory: Path) -> _Run:
+    """As ``find``, among runs that are listed newest first."""
     if named := [run for run in runs if wanted in ("last", run.record.name)]:
         return named[0]
-    matches = [run for run in runs if wanted and run.id.startswith(wanted)]
+    matches = [run for run in runs if wanted and run.record.id.startswith(wanted)]
     if len(matches) == 1:
         return matches[0]
     if matches:
-        raise BadInput(f"{wanted!r} could be {text.some_of(run.id for run in matches)}. Give more of the id.")
+        ids = text.some_of(run.record.id for run in matches)
+        raise BadInput(f"{wanted!r} could be {ids}. Give more of the id.")
     hint = text.suggestion(wanted, {run.record.name for run in runs}) or " 'oarnight status' lists them."
     raise BadInput(f"There is no run {wanted!r} in {state_directory}.{hint}")

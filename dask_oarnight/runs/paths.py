@@ -5,11 +5,18 @@ from pathlib import Path
 
 # In each version of the code.
 MANIFEST = "manifest.json"
+# Among the files that were brought to a site, at their root: the git commit that they came from.
+BROUGHT_COMMIT = ".oarnight-commit"
 
 
 def log_tail(log: Path) -> Path:
     """The latest end of a log that has reached its limit, while its process runs."""
     return log.with_suffix(".tail")
+
+
+def cells_beside(value: Path) -> Path:
+    """What the table shows of a function's pickled value."""
+    return value.with_suffix(".json")
 
 
 class StatePaths:
@@ -64,6 +71,7 @@ class CallPaths:
         self.texts = directory / "texts.json"
         # Only while it is booked: the run keeps them once, for all versions.
         self.arguments = directory / "arguments.pickle"
+        self.parameters = directory / "parameters.json"
 
     @classmethod
     def of_version(cls, code: Path) -> "CallPaths":
@@ -107,12 +115,18 @@ class RunPaths:
     # For stage_out: a mark for each folder at the top of scratch, and the files that were put among others.
     placed = _Entry("placed")
     report = _Entry("report.html")
+    recorded = _Entry("recorded")
+    # A claim that ``change`` holds, and that a job waits for as it starts.
+    changing = _Entry("changing")
+    # The run's part of the table, once it is removed; in a mirror, as its site last gave it.
+    rows_file = _Entry("rows.json")
     # In a mirror: what was sent to the site, and what has come back.
     order = _Entry("order.json")
     outline = _Entry("function.py")
     shipment = _Entry("shipment.tar")
     fetch_ledger = _Entry("fetched.json")
     sent_list = _Entry("sent.json")
+    provenance_file = _Entry("provenance.json")
 
     def __init__(self, path: str | Path) -> None:
         # Listing thousands of runs is dominated by pathlib, so the hot paths use strings.
@@ -183,6 +197,9 @@ class RunPaths:
     def returned(self, number: int, version: int) -> Path:
         """A function's value. After a hold, one attempt runs several versions of the code."""
         return self.attempt(number) / f"value-{version}.pickle"
+
+    def hardware(self, number: int) -> Path:
+        return self.attempt(number) / "hardware"
 
     def raised(self, number: int, version: int) -> Path:
         return self.attempt(number) / f"exception-{version}.pickle"

@@ -1,6 +1,7 @@
-"""``run.json``: what is settled about a run when it is created."""
+"""``run.json``: what is settled about a run when it is created. Only ``change`` alters it."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 FORMAT = 1
 
@@ -51,6 +52,11 @@ class RunRecord:
     arguments: list[str] | None = None
     # The name of the function that it calls, if it runs no script.
     function: str | None = None
+    # That function's arguments, as cells of the table; and the names of those that are its defaults.
+    parameters: dict[str, Any] = field(default_factory=dict)
+    defaults: tuple[str, ...] = ()
+    # That of the first version of the code. Empty outside a repository; None if only the manifest tells.
+    commit: str | None = None
     # The host that booked, for nodes to reach. None if they are this machine.
     frontend: str | None = None
     # Whether we chose the request's interface, and may give it up.

@@ -19,9 +19,9 @@ def open_run(folder: RunFolder) -> RunControl:
     return RemoteRun(folder) if folder.record.remote else LocalRun(folder)
 
 
-def refresh_all(folders: Iterable[RunFolder], problems: list[str]) -> list[RunState]:
+def refresh_all(folders: Iterable[RunFolder], problems: list[str], may_write: bool = True) -> list[RunState]:
     """The state of each readable run, with one question to each site that has a live one."""
-    states = refresh_statuses(folders, problems)
+    states = refresh_statuses(folders, problems, may_write)
     mirror.refresh_live(states, problems)
     return states
 

@@ -17,6 +17,7 @@ from dask_oarnight.booking.creation import Campaign
 from dask_oarnight.booking.submission import LocalSubmission, Preview, open_finder, refuse_inside_a_run
 from dask_oarnight.booking.window_finder import Outlook
 from dask_oarnight.errors import BackendDown, BadInput, Elsewhere, OARNightError, Refused
+from dask_oarnight.freezing import commits
 from dask_oarnight.freezing.program import Program
 from dask_oarnight.freezing.snapshot import signature
 from dask_oarnight.options import config
@@ -185,7 +186,8 @@ class RemoteSubmission:
         if self._campaign:
             code += shipment.code_of(replace(program, code_path=[program.directory]), self._state)[1]
         if program.function:
-            code += map(str, [*program.call.code, program.call.arguments])
+            code += map(str, [*program.call.code, program.call.arguments, program.call.parameters])
+            shutil.copy(program.call.arguments, draft.arguments_file)
             shutil.copy(program.call.outline, draft.outline)
         requests, data = {}, []
         for site, resolved in self._resolved.items():
@@ -202,7 +204,7 @@ class RemoteSubmission:
             requests[site] = resolved.request.to_json() | paths
         shipped = [*code, *(found for path in data for found in shipment.files_under(path))]
         with open(draft.shipment, "wb", opener=files.private_opener) as archive:
-            shipment.pack(shipped, archive)
+            shipment.pack(shipped, archive, commits.of_program(program, self._state) or "")
         first = next(iter(self._resolved.values()))
         order: Order = {
             "program": replace(program, code_path=roots).to_json(),

@@ -2,8 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from dask_oarnight.control.actions import Resumption
+from dask_oarnight.control.revision import Revision
 from dask_oarnight.freezing.program import Program
 from dask_oarnight.runs.events import Started
 from dask_oarnight.runs.folder import RunFolder
@@ -58,6 +60,14 @@ class RunControl(ABC):
         """Book one more attempt. Returns the run's new state and the receipt."""
 
     @abstractmethod
+    def change(self, revision: Revision, may_give_up: bool) -> tuple[RunState, str]:
+        """For a run that waits. Returns its new state and the receipt. Raises ``JobAtStake`` unless ``may_give_up``."""
+
+    @abstractmethod
+    def again(self, revision: Revision) -> tuple[RunState, str]:
+        """Book a new run with this one's code. Returns its state and the receipt."""
+
+    @abstractmethod
     def results_at_stake(self, for_update: bool) -> str | None:
         """What freezing today's code would set aside. Refuses as ``update`` would, or else as ``resume`` would."""
 
@@ -80,6 +90,10 @@ class RunControl(ABC):
     @abstractmethod
     def remove(self) -> list[str]:
         """Returns the places where the user's own files were kept."""
+
+    @abstractmethod
+    def recorded(self) -> dict[str, Any]:
+        """What ``current_run().record()`` has kept so far."""
 
     @abstractmethod
     def report(self, problems: list[str]) -> str:

@@ -1,10 +1,12 @@
 """A run of this site. What is heavy is imported on use, to keep ``status`` quick."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from dask_oarnight.booking import backlog
 from dask_oarnight.booking.receipt import receipt, update_receipt, what_starts_again
 from dask_oarnight.control import actions, new_code, removal
+from dask_oarnight.control.revision import Revision
 from dask_oarnight.errors import OARNightError, Refused
 from dask_oarnight.freezing.program import Program
 from dask_oarnight.freezing.snapshot import Snapshot
@@ -23,9 +25,11 @@ class LocalRun(RunControl):
     longest_pause = 60
 
     def refresh(self) -> RunState:
+        self.folder.reread()
         return refresh_status(self.folder)
 
     def glance(self) -> RunState:
+        self.folder.reread()
         return read_status(self.folder)
 
     def status(self) -> Status:
@@ -55,6 +59,18 @@ class LocalRun(RunControl):
         state, notes = actions.resume(self.folder, wish)
         return state, receipt(state, [*notes, what_starts_again(self.folder)])
 
+    def change(self, revision: Revision, may_give_up: bool) -> tuple[RunState, str]:
+        from dask_oarnight.control.changing import change
+
+        state, notes = change(self.folder, revision, may_give_up)
+        return state, "Changed " + receipt(state, notes).partition(" ")[2]
+
+    def again(self, revision: Revision) -> tuple[RunState, str]:
+        from dask_oarnight.control.again import again
+
+        state, notes = again(self.folder, revision)
+        return state, receipt(state, notes)
+
     def results_at_stake(self, for_update: bool) -> str | None:
         return new_code.results_at_stake(self.folder, self.ready_for_new_code(for_update).history)
 
@@ -82,7 +98,14 @@ class LocalRun(RunControl):
         return [*snapshot.import_roots, *map(snapshot.frozen, snapshot.import_roots)]
 
     def remove(self) -> list[str]:
-        return removal.remove(self.folder)
+        from dask_oarnight.report import rows
+
+        return removal.remove(self.folder, lambda: rows.of_run(self.folder, self.folder.history(), []))
+
+    def recorded(self) -> dict[str, Any]:
+        from dask_oarnight.report import rows
+
+        return rows.recorded_values(self.folder, self.folder.history())
 
     def report(self, problems: list[str]) -> str:
         from dask_oarnight.report.page import render

@@ -45,10 +45,15 @@ def picture(folder: RunFolder, job: Job | None, logs: dict[str, int] | None, pat
             chunk = log.read(room)
         news[name] = base64.b64encode(chunk).decode()
         room -= len(chunk)
+    newest = history.code_version(history.current.number)
     return Picture(
         events=read_lines(str(folder.events)),
         progress={str(job.number): files.read_json(folder.progress_file(job.number)) for job in history.jobs},
         autosave={str(job.number): asdict(folder.autosave_summary(job.number)) for job in history.jobs},
+        provenance={
+            "commits": {version: folder.commit(version) for version in range(1, newest + 1)},
+            "hardware": {job.number: folder.hardware_of(job.number) for job in history.jobs},
+        },
         job=asdict(job) if job else None,
         logs=news,
         more=room == 0,
@@ -58,6 +63,7 @@ def picture(folder: RunFolder, job: Job | None, logs: dict[str, int] | None, pat
 def absorb(paths: RunPaths, seen: Picture) -> None:
     paths.events.mkdir(exist_ok=True)
     files.publish(paths.mirrored_events, "".join(json.dumps(event) + "\n" for event in seen["events"]))
+    files.publish_json(paths.provenance_file, seen.get("provenance", {}))
     for number, progress in seen["progress"].items():
         paths.attempt(int(number)).mkdir(parents=True, exist_ok=True)
         files.publish_json(paths.progress_file(int(number)), progress)

@@ -29,6 +29,8 @@ class Picture(TypedDict):
     progress: dict[str, Json]
     # An older site sends none.
     autosave: dict[str, Json]
+    # The commit of each version of the code, and the hardware of each attempt. An older site sends none.
+    provenance: Json
     job: Json | None
     # What each log has gained, in base 64, by its path in the run's folder.
     logs: dict[str, str]

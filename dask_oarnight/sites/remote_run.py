@@ -13,12 +13,15 @@ from dask_oarnight import text
 from dask_oarnight.booking import preflight
 from dask_oarnight.control import removal
 from dask_oarnight.control.actions import Resumption
+from dask_oarnight.control.revision import Revision
 from dask_oarnight.errors import BackendDown, Refused
+from dask_oarnight.freezing import commits
 from dask_oarnight.freezing.program import Program
 from dask_oarnight.runs import files
 from dask_oarnight.runs.events import Started
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import History
+from dask_oarnight.runs.paths import RunPaths, StatePaths
 from dask_oarnight.runs.states import Status
 from dask_oarnight.sites import fetching, mirror, shipment
 from dask_oarnight.sites.interface import RunControl
@@ -76,6 +79,38 @@ class RemoteRun(RunControl):
             return self._absorb(ask("resize", **options))
         return self._absorb(ask("resume", **{name: options[name] for name in _RESUME_OPTIONS}))
 
+    def change(self, revision: Revision, may_give_up: bool) -> tuple[RunState, str]:
+        answer = self._ask("change", revision=asdict(revision), may_give_up=may_give_up)
+        # The archive goes with the options of the booking, so the run is no longer moved to another site.
+        self.folder.shipment.unlink(missing_ok=True)
+        self._settle(self.folder, revision, answer)
+        self.folder.reread()
+        return self.glance(), answer["receipt"]
+
+    def again(self, revision: Revision) -> tuple[RunState, str]:
+        answer, old = self._ask("again", revision=asdict(revision)), self.folder
+        paths, run_id = StatePaths(old.state_directory), answer["record"]["id"]
+        (draft := paths.hidden(run_id)).path.mkdir(mode=0o700)
+        shared = (
+            old.order,
+            old.outline,
+            old.arguments_file,
+            old.request_file,
+            old.sent_list,
+            old.fetch_ledger,
+        )
+        for path in filter(Path.exists, shared):
+            shutil.copy(path, draft.path)
+        self._settle(draft, revision, answer)
+        new = RunFolder(draft.path.rename(paths.run(run_id).path))
+        return RunState(new, new.history()), answer["receipt"]
+
+    def _settle(self, paths: RunPaths, revision: Revision, answer: Booking) -> None:
+        mirror.absorb(paths, answer["picture"])
+        files.publish_json(paths.request_file, files.read_json(paths.request_file) | revision.options)
+        remote = {"frontend": asdict(self._frontend), "directory": answer["directory"]}
+        files.publish_json(paths.record_file, answer["record"] | {"remote": remote})
+
     def results_at_stake(self, for_update: bool) -> str | None:
         if not any(self.folder.task_counts(job.number).saved for job in self.refresh().history.jobs):
             return None
@@ -91,7 +126,8 @@ class RemoteRun(RunControl):
         answer = self._ask_with_code("update", keep_results=keep_results)
         # A waiting run could otherwise be moved to another site with the code of its booking.
         if self.folder.shipment.exists():
-            shipment.renew(self.folder.shipment, self._code(self.program()))
+            program = self.program()
+            shipment.renew(self.folder.shipment, self._code(program), self._commit(program))
         return self._absorb(answer)
 
     def _redefine(self, keep_results: bool, program: Program) -> tuple[RunState, str]:
@@ -106,7 +142,8 @@ class RemoteRun(RunControl):
         return self._absorb(answer)
 
     def program(self) -> Program:
-        return mirror.program_of(self.folder)
+        program = mirror.program_of(self.folder)
+        return replace(program, argv=[program.argv[0], *self.folder.arguments])
 
     def bring_outcome(self) -> History:
         # It may have been resumed at the site since. What has come home is good without a network.
@@ -135,6 +172,9 @@ class RemoteRun(RunControl):
         frozen = [path for path in self.folder.request.freeze if os.path.isabs(path) and os.path.exists(path)]
         return [*code, *(found for path in frozen for found in shipment.files_under(path))]
 
+    def _commit(self, program: Program) -> str:
+        return commits.of_program(program, self.folder.state_directory) or ""
+
     def _ask_with_code(self, operation: str, redefined: Program | None = None, **arguments: Any) -> Any:
         program = redefined or self.program()
         if not program.function:
@@ -143,7 +183,7 @@ class RemoteRun(RunControl):
         function = map(str, redefined.call.code) if redefined else ()
         code = self._code(program)
         with tempfile.NamedTemporaryFile() as archive:
-            shipment.pack([*code, *function], archive)
+            shipment.pack([*code, *function], archive, self._commit(program))
             archive.flush()
             answer = self._ask(operation, Path(archive.name), **arguments)
         if operation != "results_at_stake":
@@ -155,13 +195,20 @@ class RemoteRun(RunControl):
         return self.glance(), answer["receipt"]
 
     def remove(self) -> list[str]:
+        from dask_oarnight.sites import results
+
         places = []
 
-        def remove_at_site() -> None:
+        def remove_at_site() -> object:
             if there := self._frontend.ask("remove", run_id=self.folder.id):
                 places.append(f"{self.folder.record.site}:{there}")
+            # The site has kept them too, so they are now final.
+            return results.final_rows(self.folder)
 
         return removal.remove_folder(self.folder, remove_at_site) + places
+
+    def recorded(self) -> dict[str, Any]:
+        return dict(self._ask("recorded"))
 
     def report(self, problems: list[str]) -> str:
         return str(self._frontend.ask("report", run_id=self.folder.id))

@@ -18,6 +18,7 @@ from dask_oarnight.booking.receipt import receipt
 from dask_oarnight.booking.submission import LocalSubmission, for_this_machine, open_finder
 from dask_oarnight.booking.window_finder import Outlook
 from dask_oarnight.control import actions, removal
+from dask_oarnight.control.revision import Revision
 from dask_oarnight.errors import OARNightError, Refused
 from dask_oarnight.freezing.program import Program
 from dask_oarnight.freezing.snapshot import Snapshot, signature
@@ -178,6 +179,25 @@ class Site:
 
     resize = resume
 
+    def change(self, run_id: str, revision: Json, may_give_up: bool) -> Booking:
+        run = LocalRun(find(self._state, run_id))
+        return self._answer(*run.change(self._revision(run.folder, revision), may_give_up))
+
+    def again(self, run_id: str, revision: Json) -> Booking:
+        from dask_oarnight.control.again import again
+
+        old = find(self._state, run_id)
+        state, notes = again(old, self._revision(old, revision))
+        # The frozen code names the paths of the files that the first run brought.
+        (self._paths.work / state.folder.id).symlink_to((self._paths.work / run_id).resolve().name)
+        return self._booked(state, notes)
+
+    @staticmethod
+    def _revision(folder: RunFolder, sent: Json) -> Revision:
+        """Its relative paths start from the run's own directory."""
+        os.chdir(folder.record.directory)
+        return typed_json.load(Revision, sent)
+
     def _take_code(self, run_id: str, for_update: bool) -> LocalRun:
         run = LocalRun(find(self._state, run_id))
         run.ready_for_new_code(for_update)
@@ -225,9 +245,20 @@ class Site:
     def remove(self, run_id: str) -> str | None:
         if reason := removal.still_awaited(self._state).get(run_id):
             raise Refused(f"Run {run_id} stays: {reason}.")
-        kept = removal.remove(find(self._state, run_id)) if self._has(run_id) else []
+        kept = LocalRun(find(self._state, run_id)).remove() if self._has(run_id) else []
         places = [*kept, str(self._paths.work / run_id)]
         return ", ".join(filter(os.path.exists, places)) or None
+
+    def rows(self, run_ids: list[str]) -> Json:
+        from dask_oarnight.sites import results
+
+        problems: list[str] = []
+        wanted = set(run_ids)
+        runs = [run for run in results.every_run(self._state, []) if run.record.id in wanted]
+        return {"rows": results.gather(runs, problems), "problems": problems}
+
+    def recorded(self, run_id: str) -> Json:
+        return LocalRun(find(self._state, run_id)).recorded()
 
     def report(self, run_id: str) -> str:
         return LocalRun(find(self._state, run_id)).report([])
@@ -245,10 +276,8 @@ class Site:
     def fetch(self, run_id: str, known: dict[str, list[int]]) -> dict[str, list[Any]]:
         """By path here: where the file belongs on the user's machine, and its size and date."""
         folder = find(self._state, run_id)
-        root, shipped = (
-            str(self._paths.brought_files(run_id)),
-            files.read_json(self._paths.brought_list(run_id)),
-        )
+        root = str(self._paths.brought_files(run_id))
+        shipped = files.read_json(self._paths.brought_list(run_id))
         places = {
             path: ["project", path.removeprefix(root)]
             for path in shipment.files_under(root)

@@ -1,5 +1,6 @@
 """Packs files for a site, and unpacks them. Paths in an archive mirror the sender's absolute paths."""
 
+import io
 import os
 import shutil
 import tarfile
@@ -12,7 +13,7 @@ from dask_oarnight.errors import BackendDown, OARNightError
 from dask_oarnight.freezing.program import Program
 from dask_oarnight.freezing.snapshot import signature
 from dask_oarnight.runs.files import private_opener, publish_json
-from dask_oarnight.runs.paths import RunPaths
+from dask_oarnight.runs.paths import BROUGHT_COMMIT, RunPaths
 
 
 def files_under(path: str) -> Iterator[str]:
@@ -34,13 +35,22 @@ def note_sent(mirror: RunPaths, code: Iterable[str]) -> None:
     publish_json(mirror.sent_list, {path: signature(path) for path in code})
 
 
-def pack(paths: Iterable[str], output: IO[bytes]) -> None:
+def pack(paths: Iterable[str], output: IO[bytes], commit: str | None = None) -> None:
+    """Code comes with its ``commit``, which is empty outside a repository."""
     with tarfile.open(fileobj=output, mode="w|", dereference=True) as archive:
         for path in dict.fromkeys(paths):
             archive.add(path, recursive=False)
+        if commit is not None:
+            _add_commit(archive, commit)
 
 
-def renew(path: Path, newer: Iterable[str]) -> None:
+def _add_commit(archive: tarfile.TarFile, commit: str) -> None:
+    member = tarfile.TarInfo(BROUGHT_COMMIT)
+    member.size = len(commit)
+    archive.addfile(member, io.BytesIO(commit.encode()))
+
+
+def renew(path: Path, newer: Iterable[str], commit: str) -> None:
     """Put today's version of those files in an archive."""
     names, draft = dict.fromkeys(newer), path.with_name(f".{path.name}.new")
     with (
@@ -49,10 +59,11 @@ def renew(path: Path, newer: Iterable[str]) -> None:
         tarfile.open(fileobj=output, mode="w|", dereference=True) as archive,
     ):
         for name, member, content in members(old):
-            if name not in names:
+            if name not in names and member.name != BROUGHT_COMMIT:
                 archive.addfile(member, content)
         for name in names:
             archive.add(name, recursive=False)
+        _add_commit(archive, commit)
     draft.replace(path)
 
 

@@ -1,5 +1,6 @@
 """From a function and its arguments to a program that can be booked."""
 
+import functools
 import inspect
 import os
 import re
@@ -7,7 +8,7 @@ import sys
 import tempfile
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,7 +20,7 @@ from dask_oarnight.freezing.functions.pickling import ArgumentPickler, FunctionP
 from dask_oarnight.freezing.program import Function, Program
 from dask_oarnight.functions import rebuilding
 from dask_oarnight.functions.rebuilding import PYTHON
-from dask_oarnight.runs import files
+from dask_oarnight.runs import cells, files
 from dask_oarnight.runs.paths import CallPaths
 
 _Pickler = TypeVar("_Pickler", bound=Pickler)
@@ -33,6 +34,7 @@ def frozen_call(function: Callable[..., Any], args: object, kwargs: object) -> I
     with tempfile.TemporaryDirectory(prefix="oarnight-") as directory:
         call = CallPaths(Path(directory).resolve())
         arguments = _dump(ArgumentPickler, call.arguments, (args, kwargs), _by_name(function, args, kwargs))
+        files.publish_json(call.parameters, _parameters(function, args, kwargs))
         facts = Function(
             name=_name(function),
             definition=function.__qualname__ if is_definition(function) else None,
@@ -94,6 +96,43 @@ def _by_name(function: Any, args: Sequence[object], kwargs: Mapping[str, object]
     labels = [*names, *map(str, range(len(names) + 1, len(args) + 1))]
     given = {**dict(zip(labels, args, strict=False)), **kwargs}
     return {f"argument {label}": value for label, value in given.items()}
+
+
+def _parameters(function: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
+    """The fields of the run's record that let the table do without the pickles."""
+    try:
+        signature = inspect.signature(function)
+        given = signature.bind(*args, **kwargs).arguments
+    except (TypeError, ValueError):  # A compiled function, or a decorator that supplies arguments.
+        return {"parameters": cells.of_arguments(_numbered(args) | dict(kwargs))}
+    named: dict[str, object] = {}
+    defaults = {}
+    for name, parameter in signature.parameters.items():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            named |= _numbered(given[name]) if 0 < len(given.get(name, ())) <= cells.MOST_COLUMNS else {}
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            named |= given.get(name, {})
+        else:
+            named[name] = given.get(name, parameter.default)
+            if name not in given and name not in getattr(function, "keywords", ()):
+                defaults[name] = parameter.default
+    if isinstance(function, functools.partial):
+        named = _parameters_of_partial(function) | named
+    return {"parameters": cells.of_arguments(named), "defaults": list(cells.of_arguments(defaults))}
+
+
+def _parameters_of_partial(function: "functools.partial[Any]") -> dict[str, object]:
+    """Its signature leaves out those that it supplies."""
+    with suppress(TypeError, ValueError):  # Its keywords still have names.
+        return (
+            dict(zip(inspect.signature(function.func).parameters, function.args, strict=False))
+            | function.keywords
+        )
+    return function.keywords
+
+
+def _numbered(args: Sequence[object]) -> dict[str, object]:
+    return {f"arg{number}": value for number, value in enumerate(args, 1)}
 
 
 def _dump(kind: type[_Pickler], path: Path, content: object, named: Mapping[str, object]) -> _Pickler:

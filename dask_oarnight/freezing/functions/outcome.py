@@ -10,9 +10,10 @@ from typing import Any, NoReturn
 from dask_oarnight.errors import NoResult
 from dask_oarnight.freezing.functions import culprit
 from dask_oarnight.freezing.functions.pickling import OutcomePickler
-from dask_oarnight.runs import files
+from dask_oarnight.runs import cells, files
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import History
+from dask_oarnight.runs.paths import cells_beside
 from dask_oarnight.runs.states import Status
 
 
@@ -28,6 +29,8 @@ def keep_value(path: Path, value: object) -> None:
     except Exception as error:
         problem = culprit.explain({"its value": value}, error)
         raise NoResult(f"The function returned, but {problem} Return plain data.") from None
+    with suppress(OSError):  # The value itself is safe.
+        files.publish_json(cells_beside(path), cells.of_result(value))
 
 
 def keep_error(path: Path, error: Exception) -> None:
@@ -60,6 +63,19 @@ def read(folder: RunFolder, history: History, import_roots: Sequence[str]) -> An
     if history.status is Status.FAILED:
         raise content from _traceback(folder, history)
     return content
+
+
+def arguments(folder: RunFolder, import_roots: Sequence[str]) -> tuple[Sequence[Any], dict[str, Any]]:
+    """Those that the function was booked with."""
+    try:
+        with _also_importing_from(import_roots), folder.arguments_file.open("rb") as file:
+            args, kwargs = pickle.load(file)
+    except Exception as error:
+        raise NoResult(
+            f"The arguments of run {folder.id} do not load here: {type(error).__name__}: {error}\n"
+            "Define or install what they need, or see the small ones in Run.table()."
+        ) from error
+    return args, kwargs
 
 
 def _traceback(folder: RunFolder, history: History) -> NightTraceback | None:
