@@ -241,6 +241,8 @@ class Backend(InsideJob):
     ends_what_is_left = True
     # The name under which the user's configuration knows this site.
     named_site: str | None = None
+    # A job of the user's that is to be withdrawn: ``availability`` counts its nodes as free.
+    leaving: str | None = None
 
     def platform(self) -> str | None:
         """The platform whose usage policy applies here, if we know one."""

@@ -84,10 +84,6 @@ def check_script(program: Program, is_running: bool) -> list[str]:
         )
     calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
     notes = list(program.function.notes) if program.function and not is_running else []
-    if not is_running and any(called_name(call) == "OARNightCluster" for call in calls):
-        notes.append(
-            "The script builds an OARNightCluster itself. This booking's options apply, not the script's."
-        )
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and _is_absent_from_scheduler(node):
             notes.append(

@@ -63,14 +63,17 @@ class Template:
         self._is_line = len(words) == 1
         # Those like [1,2,4], which stay as they are: many programs take a list so.
         self.lists: list[str] = []
-        self._parts: list[list[str] | _Range] = []
+        # The values of each bracket, and what stands before, between and after the brackets.
+        self.brackets: list[list[str] | _Range] = []
+        self.texts: list[str] = []
         typed, position = _GAP.join(words), 0
         for match in _BRACKET.finditer(typed):
             if values := self._values(match):
-                self._parts += [[typed[position : match.start()]], values]
+                self.texts.append(typed[position : match.start()])
+                self.brackets.append(values)
                 position = match.end()
-        self._parts.append([typed[position:]])
-        self.size = math.prod(part.size if isinstance(part, _Range) else len(part) for part in self._parts)
+        self.texts.append(typed[position:])
+        self.size = math.prod(part.size if isinstance(part, _Range) else len(part) for part in self.brackets)
 
     def _values(self, match: re.Match[str]) -> list[str] | _Range | None:
         inside = match[1]
@@ -91,10 +94,13 @@ class Template:
             self.lists.append(match[0])
         return values if len(values) > 1 else None
 
+    def filled(self, chosen: Sequence[str]) -> str:
+        """The command with one value for each bracket."""
+        line = "".join(itertools.chain(*zip(self.texts, [*chosen, ""], strict=True)))
+        return line if self._is_line else " ".join(map(_quote, line.split(_GAP)))
+
     def __iter__(self) -> Iterator[str]:
-        for pieces in itertools.product(*self._parts):
-            line = "".join(pieces)
-            yield line if self._is_line else " ".join(map(_quote, line.split(_GAP)))
+        return map(self.filled, itertools.product(*self.brackets))
 
 
 def _quote(word: str) -> str:

@@ -29,6 +29,8 @@ def main(role: str, run: str, *arguments: str) -> None:
         wake(folder, arguments)
         return
     attempt = int(arguments[0])
+    if role == "supervise":
+        folder.await_change()
     if reaper.is_needed(folder, role):
         reaper.reap(folder, role, attempt)
     _allow_many_connections()

@@ -141,9 +141,18 @@ def prologue(request: Request, run: Path, environment: Mapping[str, str]) -> str
     return _PROLOGUE.format(functions=functions, trap=trap, lines=lines, run=shlex.quote(str(run)))
 
 
-def write(draft: RunPaths, run: Path, request: Request, directory: str) -> None:
+def stored_variables(run: RunPaths) -> dict[str, str]:
+    """The environment of the booking."""
+    words = shlex.split(os.fsdecode(files.read_bytes(run.environment)))
+    exported = dict(word.split("=", 1) for word in words if "=" in word)
+    return exported | files.read_json(run.odd_variables)
+
+
+def write(
+    draft: RunPaths, run: Path, request: Request, directory: str, variables: Mapping[str, str] = os.environ
+) -> None:
     """Write, in ``draft``, the launcher of a run that will live at ``run``."""
-    kept = {name: value for name, value in os.environ.items() if not describes_the_login(name, value)}
+    kept = {name: value for name, value in variables.items() if not describes_the_login(name, value)}
     if kept.get("PYTHONPATH"):
         entries = kept["PYTHONPATH"].split(os.pathsep)
         kept["PYTHONPATH"] = os.pathsep.join(os.path.normpath(os.path.join(directory, e)) for e in entries)
@@ -182,5 +191,5 @@ def write(draft: RunPaths, run: Path, request: Request, directory: str) -> None:
         "unset OMP_NUM_THREADS\n" if request.gpus or request.ranks_per_node or request.one_per_node else ""
     )
     files.publish(draft.environment, reset + exports)
-    files.publish(draft.prologue, prologue(request, run, os.environ))
+    files.publish(draft.prologue, prologue(request, run, variables))
     files.publish(draft.launcher, launch)

@@ -41,12 +41,14 @@ def read_status(folder: RunFolder) -> RunState:
     return state
 
 
-def refresh_statuses(folders: Iterable[RunFolder], problems: list[str]) -> list[RunState]:
+def refresh_statuses(
+    folders: Iterable[RunFolder], problems: list[str], may_write: bool = True
+) -> list[RunState]:
     """The state of each readable run. Whatever could not be read or asked is added to ``problems``."""
     states = []
     for folder in folders:
         try:
-            states.append(RunState(folder, folder.history()))
+            states.append(RunState(folder, folder.history(), may_write=may_write))
         except DamagedRun as error:
             problems.append(str(error))
     reconcile(states, problems)

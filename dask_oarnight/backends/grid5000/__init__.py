@@ -72,7 +72,9 @@ class Grid5000Backend(OarBackend):
         status = self._api.get(f"/sites/{self.site()}/status", disks="no", vlans="no", subnets="no")
         descriptions = {name: self._hardware.nodes(name) for name in self._hardware.candidates(request)}
         with reading("Grid'5000's API", status):
-            return translation.availability(status, descriptions, request, excluded, self._api.user)
+            return translation.availability(
+                status, descriptions, request, excluded, self._api.user, self.leaving
+            )
 
     def submit(self, submission: Submission) -> str:
         zone = named_zone("Europe/Paris")

@@ -93,6 +93,7 @@ def availability(
     request: Request,
     excluded: Collection[str],
     user: str,
+    leaving: str | None = None,
 ) -> Availability:
     """The status does not say which cores a job holds, so any job makes its node busy."""
     described = {node["uid"]: (cluster, node) for cluster, nodes in descriptions.items() for node in nodes}
@@ -110,7 +111,8 @@ def availability(
         bookings = []
         for booked in state.get("reservations", ()):
             start = booked.get("started_at") or booked.get("scheduled_at")
-            if start and "besteffort" not in (*booked.get("types", ()), booked.get("queue")):
+            is_weak = "besteffort" in (*booked.get("types", ()), booked.get("queue"))
+            if start and not is_weak and str(booked.get("uid")) != leaving:
                 bookings.append((start, start + booked["walltime"]))
                 if booked.get("user") == user and booked.get("queue") == "default":
                     held = own.setdefault(

@@ -213,14 +213,14 @@ class OarBackend(Backend):
                 resources, jobs, admitted, commands.node_share(request), user_name(), blind
             )
 
-    @staticmethod
-    def _gantt(period: Period) -> tuple[dict[int, parsing.Record], list[parsing.Record]]:
+    def _gantt(self, period: Period) -> tuple[dict[int, parsing.Record], list[parsing.Record]]:
         """The resources, and the jobs that hold them."""
         gantt = _records("--gantt", ",".join(commands.date(moment, named_zone(None)) for moment in period))
         if "resources" not in gantt:
             raise BackendDown("this OAR does not say which nodes jobs hold")
         with reading("oarstat --gantt", gantt):
-            resources, jobs = parsing.resource_table(gantt["resources"]), list(gantt["jobs"].values())
+            resources = parsing.resource_table(gantt["resources"])
+            jobs = [job for job_id, job in gantt["jobs"].items() if job_id != self.leaving]
             if not all(job.keys() >= parsing.PLANNING_KEYS for job in jobs):
                 raise BackendDown("this OAR does not say which nodes jobs hold")
         return resources, jobs

@@ -18,6 +18,7 @@ from dask_oarnight.night.agent.health import Unhealthy
 from dask_oarnight.night.common import gpu_driver, machine_faults
 from dask_oarnight.night.common.gpu_driver import AMD, NVIDIA, Trial
 from dask_oarnight.night.common.gpus import Gpu, variables
+from dask_oarnight.runs import hardware
 
 # A driver that is not kept loaded takes seconds for each card, one after the other.
 _TIMEOUT = 60
@@ -32,6 +33,8 @@ class Findings:
     faults: list[str] = field(default_factory=list)
     # Why some are used without having been tried.
     doubt: str = ""
+    # The model of each card that is used.
+    models: list[str] = field(default_factory=list)
 
     def notes(self, node: str) -> list[str]:
         notes = [f"On {node}, {fault}. The node works without it." for fault in self.faults]
@@ -65,6 +68,7 @@ def check(node: str, wanted: int, least: int = 1) -> Findings:
         raise Unhealthy(
             f"only {len(findings.gpus)} of its {wanted} GPUs answer: {'; '.join(findings.faults)}"
         )
+    findings.models = [hardware.gpu_model(listing, gpu.name, gpu.vendor) for gpu in findings.gpus]
     return findings
 
 

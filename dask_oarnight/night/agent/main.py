@@ -27,7 +27,7 @@ from dask_oarnight.night.common.placement import Placement
 from dask_oarnight.night.common.plan import Plan, forks_workers, free_port, scratch_notes, scratch_path
 from dask_oarnight.night.common.staging import Delivery, Staging
 from dask_oarnight.observer import building
-from dask_oarnight.runs import events, files, prologue_errors
+from dask_oarnight.runs import events, files, hardware, prologue_errors
 from dask_oarnight.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ def serve_node(folder: RunFolder, attempt: int, node: str) -> None:
     scratch = plan.control_scratch if node == plan.control_node else scratch_path(folder.request, folder.id)
     process.announce(folder, attempt, scratch)
     environment.keep_launchers_here(folder, node, plan.nodes[node][0], Path(scratch))
+    hardware.note(folder, attempt, node)
     inherited = fork_server.open_descriptors()
     loop = asyncio.new_event_loop()
     # Before the imports: the supervisor waits for the files of those agents only that have greeted it.
@@ -326,6 +327,7 @@ class _Agent:
             # A rank takes the card of its number, and a measurement needs the same cards everywhere.
             needed = request.gpus if request.one_per_node else request.ranks_per_node or gpus_per_task
             findings = gpu_check.check(self._node, request.gpus, least=min(needed, request.gpus))
+            hardware.note(self._folder, self._attempt, self._node, findings.models)
         if request.health_check:
             health.run_health_check(request.health_check, self._plan.directory, self._node)
         self._stage_in()

@@ -33,7 +33,7 @@ from dask_oarnight.night.supervisor.server import SupervisorServer
 from dask_oarnight.night.supervisor.time_limits import TimeLimits
 from dask_oarnight.night.supervisor.wind_up import Successor, WindUp
 from dask_oarnight.processes import how_it_ended
-from dask_oarnight.runs import events, files, launcher, progress_check
+from dask_oarnight.runs import events, files, hardware, launcher, progress_check
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.states import Status
 
@@ -206,6 +206,9 @@ class Supervisor:
             stages_out=bool(self._request.stage_out),
         )
         self._record(started)
+        # A short script may end before this node's agent is up.
+        if self._has_agents:
+            hardware.note(folder, number, allocation.here)
         for words in self.causes.first_notes:
             self.note(words)
         await self._publish()
