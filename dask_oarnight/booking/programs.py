@@ -19,6 +19,7 @@ from dask_oarnight.options.request import Request
 
 _SHELLS = ("sh", "bash", "dash", "ksh", "zsh")
 _DIRECTIVE = re.compile(r"^#(?:OAR|SBATCH|PBS)\s+-.*", re.MULTILINE)
+_CLIENT = re.compile(r"^\s*from (dask\.)?distributed import .*\bClient\b", re.MULTILINE)
 _FOR_DASK = ("autosave", "task_timeout", "processes", "n_workers", "retry_elsewhere")
 _FOR_PARTS_OF_NODES = ("cores", "processes", "job_cpu", "resource_spec", "ranks_per_node", "n_workers")
 _FOR_AGENTS = (
@@ -60,8 +61,16 @@ def settle(resolved: Resolved, program: Program) -> Resolved:
         request = _for_measuring(request, resolved)
     if not request.dask:
         rule_out(_FOR_DASK, "This run has no Dask")
-    complaints.raise_any()
     notes = [f"Not used from your configuration: {', '.join(dropped)}."] if dropped else []
+    if not request.dask and program.is_python and _CLIENT.search(executables.script_text(program.script)):
+        if is_on_frontend:
+            complaints.add(
+                BadInput(f"{why}, where the script's Dask client must not compute. Leave that job type out.")
+            )
+        notes.append(
+            "The script imports Dask's Client, but this run has no Dask: a bare Client() stays on one node."
+        )
+    complaints.raise_any()
     return replace(resolved, request=request, notes=(*resolved.notes, *notes))
 
 

@@ -7,6 +7,9 @@ jobqueue:
     cores: null
     memory: null
     processes: null
+    dask: true
+    ranks-per-node: null
+    one-per-node: false
     cluster: null
     properties: null
     gpus: null

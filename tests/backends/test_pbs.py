@@ -31,7 +31,12 @@ def header(backend, submission):
 def test_openpbs_gets_whole_nodes_that_shrink_to_fit(openpbs, submission):
     assert openpbs.version() == "(OpenPBS 23.06.06)"
     assert header(openpbs, submission(nodes=2, queue="workq", project="p")) >= {
-        *("-l select=2:ncpus=2:ompthreads=1", "-l place=scatter:excl", "-a 210001011900.00", "-r n"),
+        *(
+            "-l select=2:ncpus=2:ompthreads=1:mem=24102mb",
+            "-l place=scatter:excl",
+            "-a 210001011900.00",
+            "-r n",
+        ),
         *("-l min_walltime=05:00:00,max_walltime=10:00:00", "-q workq", "-A p"),
     }
 
@@ -54,10 +59,12 @@ def test_a_share_of_each_node_in_both_dialects(openpbs, commands, submission):
 
 
 def test_a_bad_node_is_left_out_by_naming_the_others(openpbs, submission):
-    assert "-l select=1:host=node2:ncpus=1:ompthreads=1" in header(
+    assert "-l select=1:host=node2:ncpus=1:ompthreads=1:mem=12051mb" in header(
         openpbs, submission(("node1.site",), cores=1)
     )
-    assert "-l select=1:ncpus=1:ompthreads=1" in header(openpbs, submission(("elsewhere",), cores=1))
+    assert "-l select=1:ncpus=1:ompthreads=1:mem=12051mb" in header(
+        openpbs, submission(("elsewhere",), cores=1)
+    )
 
 
 def test_the_vnodes_of_a_host_add_up():
@@ -149,7 +156,7 @@ def test_a_gpu_comes_with_its_share_of_the_cores(openpbs, commands, submission):
     listing = json.loads((CAPTURES / "openpbs/pbsnodes.json").read_text())
     listing["nodes"]["node2"]["resources_available"] |= {"ncpus": 32, "ngpus": 4}
     commands.answer("pbsnodes -a -F json", stdout=json.dumps(listing))
-    assert "-l select=1:ncpus=8:ompthreads=1:ngpus=1" in header(openpbs, submission(gpus=1))
+    assert "-l select=1:ncpus=8:ompthreads=1:mem=6025mb:ngpus=1" in header(openpbs, submission(gpus=1))
 
 
 def test_the_server_names_the_cluster(openpbs, commands):
@@ -205,3 +212,21 @@ def test_behind_moab_its_own_commands_are_used(torque, commands, submission):
     assert commands.calls[-1] == "canceljob 9999"
     commands.answer("checkjob 9999", stderr="ERROR:  invalid job specified: 9999\n", code=1)
     assert torque.query(["9999"])["9999"].phase == "ended"
+
+
+def test_a_job_asks_for_the_memory_that_goes_with_its_cores(openpbs, commands, submission):
+    node = {"state": "free", "resources_available": {"ncpus": 8, "mem": "16gb"}}
+    commands.answer("pbsnodes -a -F json", stdout=json.dumps({"nodes": {"n1": node}}))
+    assert "-l select=1:ncpus=8:ompthreads=1:mem=16384mb" in header(openpbs, submission())
+    assert "-l select=1:ncpus=2:ompthreads=1:mem=4096mb" in header(openpbs, submission(cores=2))
+    assert "-l select=1:ncpus=2:ompthreads=1" in header(
+        openpbs, submission(cores=2, job_directives_skip="mem")
+    )
+
+
+def test_a_start_that_was_printed_in_another_zone_does_not_move_the_end():
+    used = {"resources_used": {"walltime": "00:00:10"}, "Resource_List": {"walltime": "06:00:00"}}
+    noon = 1798200000
+    for printed in (noon, noon - 7 * 3600):
+        record = {"Job_Name": "a", "job_state": "R", "stime": printed, **used}
+        assert parsing.end_of_running(parsing.job("1", record), record, noon + 10) == noon + 6 * 3600

@@ -4,6 +4,8 @@ import sys
 
 from support.oar import ALPHA
 
+from dask_oarnight.night.common.plan import Plan
+
 RULE = r"""
 die("[ADMISSION RULE] Error: not here\n") if $notify =~ /exec:/ or grep { /^(postpone|deadline)/ } @{$type_list};
 $jobproperties =~ s/^(?:cluster=)?(alpha|beta)$/cluster='$1'/;
@@ -62,3 +64,9 @@ print(OARNightCluster.book("script.py", nodes=2, **options).id)
     assert (len(addresses), "10.78" in str(addresses)) == (2, False)
     add_fast_network(2)
     assert warnings_and_addresses() == ([], ["10.78.0.1", "10.78.0.2"])
+    # An interface that the user names also carries the links to the supervisor.
+    run = oar.submit(
+        "", "--no-dask", "--nodes", 2, "--properties", f"host IN {tuple(ALPHA[:2])}", "--interface", "eth0:ib"
+    )
+    oar.finish(run)
+    assert Plan.read(oar.folder(run), 1).supervisor[0].startswith("10.78.")

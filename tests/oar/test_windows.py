@@ -151,7 +151,7 @@ def test_a_postponed_batch_job_runs_with_its_subnets_gpus_and_types(oar, testbed
     assert oar.printed(run) == [["0", 1], ["1", 1]]
     job = testbed.job(attempt["job_id"])
     assert "slash_22=1" in job["wanted_resources"]
-    assert [name for name in job["types"] if not name.startswith(("postpone=", "deadline="))] == [
+    assert [name for name in job["types"] if not name.startswith(("postpone=", "deadline=", "expire="))] == [
         "idempotent"
     ]
     testbed.assert_idle()

@@ -107,7 +107,12 @@ def test_a_held_shell_script_runs_again_after_its_fix(local):
         (b"true", ["--one-per-node", "--cores", "2"], "whole node, so cores has no use"),
     ],
 )
-def test_what_cannot_run_is_refused_by_day(simulated_oar, tmp_path, content, flags, words):
-    (tmp_path / "run.sh").write_bytes(content)
-    result = simulated_oar.oarnight("submit", *flags, tmp_path / "run.sh", code=1)
-    assert words in result.stderr
+def test_what_cannot_run_is_refused_by_day(local, content, flags, words):
+    (local.directory / "run.sh").write_bytes(content)
+    assert words in local.oarnight("submit", *local.flags, *flags, "run.sh", code=2).stderr
+    assert local.runs() == []
+
+
+def test_dask_is_kept_off_the_frontend_of_a_deploy_job(simulated_oar):
+    simulated_oar.script.write_text("from distributed import Client\nClient()")
+    assert "Dask client must not compute" in simulated_oar.submit("--job-types", "deploy", code=2).stderr
