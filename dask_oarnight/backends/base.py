@@ -80,6 +80,8 @@ class Window:
     booking: str
     # For a job that is not reserved: the moment by which it must have ended, if any.
     deadline: int | None = None
+    # And the moment by which it must have started.
+    last_start: int | None = None
     # Whether the site's own rule for night jobs describes this window.
     site_night: bool = False
     excluded: tuple[str, ...] = ()

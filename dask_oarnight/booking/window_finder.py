@@ -234,7 +234,10 @@ class WindowFinder:
         # The site would start it at nightfall, whatever it has to wait for.
         site_night = site_night and not self.request.after
         moves = self.backend.moves_job(self.request)
-        return replace(window, deadline=deadline, site_night=site_night if moves is None else moves)
+        site_night = site_night if moves is None else moves
+        return replace(
+            window, deadline=deadline, last_start=max(span.last, window.start), site_night=site_night
+        )
 
 
 def _following(when: When, since: int) -> When:

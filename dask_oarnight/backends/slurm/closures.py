@@ -54,6 +54,7 @@ def fit(window: Window, request: Request, known: Iterable[Closure], zone: tzinfo
     )
     deadline = window.deadline or max(each.end for each in closed) + window.walltime
     gaps = [(start, min(end, deadline)) for start, end in _gaps(window.start, deadline, closed)]
+    gaps = [(start, end) for start, end in gaps if start <= (window.last_start or deadline)]
     least = window.walltime if request.walltime else min(_LEAST_GAP, math.ceil(window.walltime / 2))
     usable = [(start, min(end, start + window.walltime)) for start, end in gaps if end - start >= least]
     if not usable:
