@@ -35,6 +35,9 @@ PINNED_FLAGS = {
     "cancel": "--experiment --all --json",
     "resume": "--update-code --keep-results --failed --reservation --json --walltime --nodes --memory",
     "update": "--keep-results --json",
+    "results": "--experiment --csv --json",
+    "change": "--nodes --reservation --yes --json",
+    "again": "--nodes --reservation --wait --json",
     "deploy": "--restrict-to --json",
     "clean": "--older-than --yes --dry-run",
     "nodes": "--reason --for --json",
@@ -52,6 +55,8 @@ def test_the_public_names():
         (dask_oarnight, "OARNightCluster OARNightJob OARNightError Run checkpointed current_run"),
         (dask_oarnight.OARNightCluster, "book job_header job_script job_cls"),
         (dask_oarnight.Run, "get all id status directory wait logs cancel resume connect name update result"),
+        (dask_oarnight.Run, "table experiment args kwargs recorded change again"),
+        (CurrentRun, "job_id commit record"),
         (
             CurrentRun,
             "id attempt deadline time_left checkpoint_directory scratch_directory on_interrupt interrupt nodes",

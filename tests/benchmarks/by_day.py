@@ -1,4 +1,4 @@
-"""``status`` over many runs, and booking a large project, beside ``python -c "import distributed"``."""
+"""``status`` and ``results`` over many runs, and booking a large project, beside ``python -c "import distributed"``."""
 
 import json
 import shutil
@@ -8,17 +8,31 @@ from pathlib import Path
 from benchmarks.timing import command_seconds, import_distributed, interleaved, show
 from support.site import local_site
 
-SCRIPT = "from distributed import Client\nclient = Client()\nclient.gather(client.map(abs, range(10)))"
+SCRIPT = """
+from distributed import Client
+from dask_oarnight import current_run
+client = Client()
+current_run().record(total=sum(client.gather(client.map(abs, range(10)))), loss=0.25)
+"""
+SIZES = {"1k": 1000, "10k": 10_000}
 
 
 def replicate(run, state, number):
-    """Copies of a real finished run, with the files that status reads."""
+    """Copies of a real finished run, with the files that status and results read."""
     for index in range(number):
         copy = state / "runs" / f"{index:08x}"
         shutil.copytree(run.path / "events", copy / "events")
-        (copy / "attempts/1").mkdir(parents=True)
-        shutil.copy(run.attempt(1) / "progress.json", copy / "attempts/1")
-        (copy / "run.json").write_text(json.dumps(run.record | {"id": copy.name, "created": index}))
+        for part in (run.recorded, run.hardware(1)):
+            shutil.copytree(part, copy / part.relative_to(run.path))
+        (copy / "attempts/1/logs").mkdir()
+        for part in (run.progress_file(1), run.log(1, "script")):
+            shutil.copy(part, copy / part.relative_to(run.path))
+        own = {
+            "id": copy.name,
+            "created": index,
+            "arguments": ["--lr", str(index / 1000), "--seed", "1", "model=a"],
+        }
+        (copy / "run.json").write_text(json.dumps(run.record.to_json() | own))
     return state
 
 
@@ -47,19 +61,26 @@ def main():
         every_import = (f"import package.part{number // 50}.module{number}\n" for number in range(2000))
         site.write("everything.py", "".join(every_import) + SCRIPT)
 
-        def status(number):
-            state = replicate(site.folder(run), Path(directory, str(number)), number)
-            return lambda: command_seconds(*site.command("oarnight", "status", "--state-directory", state))
+        states = {
+            size: replicate(site.folder(run), Path(directory, size), number) for size, number in SIZES.items()
+        }
+
+        def listing(command, size):
+            return lambda: command_seconds(
+                *site.command("oarnight", command, "--state-directory", states[size])
+            )
 
         book = site.command("oarnight", "submit", "--backend", "local", "--reservation", "+9h", "script.py")
-        contenders = {"import": import_distributed, "1k": status(1000), "10k": status(10_000)}
+        contenders = {"import": import_distributed}
+        contenders |= {(name, size): listing(name, size) for name in ("status", "results") for size in SIZES}
         contenders |= {script: check_seconds(site, script) for script in ("script.py", "everything.py")}
         try:
             times = interleaved(contenders | {"book": lambda: command_seconds(*book)}, rounds=7)
         finally:
             site.oarnight("cancel", "--all")
-    show("status, 1,000 runs", times["1k"], "import distributed", times["import"], "1 at most")
-    show("status, 10,000 runs", times["10k"], "1,000 runs", times["1k"], "10 at most")
+    for name, growth in (("status", 10), ("results", 12)):
+        show(f"{name}, 1,000 runs", times[name, "1k"], "import distributed", times["import"], "1 at most")
+        show(f"{name}, 10,000 runs", times[name, "10k"], "1,000 runs", times[name, "1k"], f"{growth} at most")
     show("Booking 2,000 files", times["book"], "import distributed", times["import"], "3 at most")
     for title, script in (("none of them imported", "script.py"), ("all of them imported", "everything.py")):
         show(f"The check by day, {title}", times[script], "import distributed", times["import"], "below 1")

@@ -3,28 +3,36 @@
 import io
 import json
 import shutil
+import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 
 import dask
 import pytest
 
+from dask_oarnight import OARNightCluster, Run
 from dask_oarnight.control.actions import Resumption
 from dask_oarnight.errors import BackendDown, Refused
 from dask_oarnight.freezing.program import Program
 from dask_oarnight.options import config
+from dask_oarnight.runs import hardware
 from dask_oarnight.runs.folder import RunFolder, own_runs
+from dask_oarnight.runs.recorded import Recorder
 from dask_oarnight.sites import catalog, dispatch, server
 from dask_oarnight.sites.ssh import Frontend
 
 
 @pytest.fixture
 def site(simulated_slurm, monkeypatch, tmp_path):
+    one_at_a_time = threading.Lock()
+
     def ask(frontend, op, send=None, **arguments):
         monkeypatch.setattr(
             sys, "stdin", SimpleNamespace(buffer=io.BytesIO(send.read_bytes() if send else b""))
         )
-        with dask.config.set({"jobqueue.oarnight.state-directory": None}):
+        # Sites are asked side by side, and here they share one configuration.
+        with one_at_a_time, dask.config.set({"jobqueue.oarnight.state-directory": None}):
             answer = getattr(server.Site(frontend.state_directory), op)(**json.loads(json.dumps(arguments)))
         return json.loads(json.dumps(answer))
 
@@ -116,3 +124,56 @@ def test_a_plan_reads_the_sites_own_section_of_dask_jobqueue(site):
         Frontend("nancy", "nancy", state_directory=str(site.state)).ask(
             "plan", request=request, asked=site.now
         )
+
+
+def test_the_table_change_and_again_work_from_a_laptop_over_two_sites(site, tmp_path, monkeypatch):
+    (script := tmp_path / "project/script.py").parent.mkdir()
+    script.touch()
+    for words in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=a", "-c", "user.email=a@b", "commit", "-m", "one"],
+    ):
+        subprocess.run(["git", *words], cwd=script.parent, check=True, capture_output=True)
+    commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=script.parent, text=True).strip()
+    lyon = {"ssh": "lyon", "state-directory": str(tmp_path / "lyon")}
+    settings = {
+        "jobqueue.oarnight.sites.lyon": lyon,
+        "jobqueue.oarnight.state-directory": str(tmp_path / "laptop"),
+    }
+    with dask.config.set(settings):
+        options = {"backend": "slurm", "reservation": "now", "walltime": "1h"}
+        first, second = (
+            OARNightCluster.book(script, ["--n", 1], site=name, **options) for name in ("nancy", "lyon")
+        )
+        second.change(nodes=2, args=["--n", 2])
+        (there,), job = own_runs(site.state), site.system.jobs["1"]
+        site.start(there, job)
+        hardware.note(there, 1, "node", ["A100"])
+        Recorder(there, 1, 1, "").add({"loss": 0.5})
+        site.end(there, job, "COMPLETED")
+        third = first.again(args=["--n", 3])
+        table = Run.table()
+        assert [
+            (row["run"], row["status"], row["n"], row["loss"], row["gpu"], row["commit"]) for row in table
+        ] == [
+            (first.id, "COMPLETED", 1, 0.5, "A100", commit),
+            (second.id, "BOOKED", 2, None, None, commit),
+            (third.id, "BOOKED", 3, None, None, commit),
+        ]
+        assert (first.recorded, second.args, third.status) == ({"loss": 0.5}, ["--n", "2"], "BOOKED")
+        status = catalog.open_run(RunFolder(first.directory)).refresh().to_json()
+        assert (status["commit"], status["working_directory"]) == (commit, str(tmp_path))
+        assert status["attempts"][0]["hardware"]["node"]["gpus"] == ["A100"]
+        script.write_text("edited = True")
+        third.update()
+        table[2]["commit"] += "-dirty"
+        catalog.open_run(RunFolder(first.directory)).remove()
+        assert Run.table() == table
+
+        def unreachable(*_, **__):
+            raise BackendDown("Cannot reach it.")
+
+        monkeypatch.setattr(Frontend, "ask", unreachable)
+        with pytest.warns(UserWarning, match="as last seen"):
+            assert Run.table() == table

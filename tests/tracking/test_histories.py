@@ -1,5 +1,6 @@
 """One run through random orders of events, with two onlookers and a batch system that fails or lies."""
 
+import re
 import shutil
 from contextlib import suppress
 from functools import partial
@@ -13,16 +14,19 @@ from support.simulation import FAULTS
 from dask_oarnight.backends.base import Job
 from dask_oarnight.booking import backlog
 from dask_oarnight.booking.booker import Booker
-from dask_oarnight.control import actions, new_code
+from dask_oarnight.control import actions, changing, new_code
+from dask_oarnight.control.revision import Revision
 from dask_oarnight.errors import BackendDown, OARNightError, Refused
 from dask_oarnight.night.supervisor import admission
-from dask_oarnight.runs import events
+from dask_oarnight.runs import events, files
 from dask_oarnight.runs.states import LIVE
 from dask_oarnight.runs.update_log import UpdateLog
 from dask_oarnight.tracking.onlooker import Onlooker
 from dask_oarnight.tracking.refresh import refresh_status
 
 MAX_ATTEMPTS = 2
+# Both batch systems take these words for a limit on the user's jobs.
+LIMIT = "QOSMaxSubmitJobPerUserLimit: you cannot have more than 1 waiting advance reservations."
 # What befalls the Nth batch command of a step: a fault, with or without its effect, or a second onlooker's look.
 MISHAPS = [(fault, has_effect) for fault in FAULTS for has_effect in (False, True)] + ["rival"]
 mishaps = st.sampled_from([None] * 12 + [(position, mishap) for position in range(4) for mishap in MISHAPS])
@@ -32,6 +36,8 @@ def forget(folder):
     for place in (folder.events, folder.claims, folder.attempts):
         shutil.rmtree(place)
         place.mkdir()
+    files.publish_json(folder.request_file, folder.request.to_json() | {"nodes": "1"})
+    folder.reread()
 
 
 class OneRun(RuleBasedStateMachine):
@@ -81,6 +87,8 @@ class OneRun(RuleBasedStateMachine):
             if self.simulation.start(self.folder, job):
                 assert not self.is_cancelled
                 self.admitted.append(job)
+                nodes = re.search(r"nodes=(\d+)", " ".join(job.words))[1]
+                assert self.has_hidden_a_job or int(nodes) == self.folder.request.nodes.least
                 assert self.choose_code(job) == self.promised
 
     def choose_code(self, job):
@@ -111,6 +119,27 @@ class OneRun(RuleBasedStateMachine):
                 assert before.hold
                 assert self.choose_code(job) == self.promised
         assert len(self.system.jobs) == jobs
+
+    @rule(plan=mishaps, is_at_limit=st.booleans(), may_give_up=st.booleans())
+    def change(self, plan, is_at_limit, may_give_up):
+        self.arrange(plan)
+        nodes, held = self.folder.request.nodes.least, self.folder.history().current.job_id
+        was_waiting = any(job.id == held for job in self.jobs("waiting"))
+        self.system.rule = lambda words: LIMIT if is_at_limit and self.live() else None
+        try:
+            changing.change(self.folder, Revision.of({"nodes": 3 - nodes}), may_give_up)
+            assert self.folder.request.nodes.least == 3 - nodes
+        except (Refused, BackendDown):
+            assert self.folder.request.nodes.least == nodes
+            if was_waiting and not (is_at_limit and may_give_up):
+                assert (self.folder.history().current.job_id, self.system.jobs[held].state) == (
+                    held,
+                    "waiting",
+                )
+        finally:
+            self.system.rule = lambda words: None
+        # A fault may leave the old job or the new one behind. At most one of them runs.
+        self.has_hidden_a_job |= bool(plan) and plan[1] != "rival" and was_waiting
 
     @rule(ending=st.sampled_from([None, "INTERRUPTED", "COMPLETED", "FAILED"]), plan=mishaps)
     def end(self, ending, plan):
