@@ -25,6 +25,7 @@ from dask_oarnight import by_day, dask_internals, text
 from dask_oarnight.booking import preflight
 from dask_oarnight.booking.booker import job_name
 from dask_oarnight.booking.submission import Preview
+from dask_oarnight.booking.window_finder import WindowSummary
 from dask_oarnight.errors import BadInput, OARNightError, Refused, without_inner_frames
 from dask_oarnight.freezing.program import Program
 from dask_oarnight.night.agent.sizing import Target, workers_for
@@ -33,6 +34,7 @@ from dask_oarnight.night.common.plan import LOOPBACK
 from dask_oarnight.night.context import Session, session
 from dask_oarnight.night.script import attach
 from dask_oarnight.night.script.stand_ins import NodeJob, SchedulerStandIn
+from dask_oarnight.options.request import Request
 from dask_oarnight.run import Run
 from dask_oarnight.runs import launcher
 from dask_oarnight.runs.events import Changed
@@ -117,6 +119,7 @@ class OARNightCluster(JobQueueCluster):
 
     job_cls = OARNightJob
     _preview: Preview | None = None
+    _lacks_dask = False
     # The workers that are wanted. None: all.
     _plan: list[str] | None = None
 
@@ -136,6 +139,9 @@ class OARNightCluster(JobQueueCluster):
         self._job_id = own.job_id
         self._scaling = asyncio.Lock()
         self._warn_of_other_options(options)
+        if not own.folder.request.dask:
+            self._stand_without_dask(own, bool(options.get("asynchronous")))
+            return
         arguments = {name: options.get(name, default) for name, default in _PROCESS_ARGUMENTS.items()}
         # JobQueueCluster's constructor would prepare a scheduler of its own and a job per worker.
         SpecCluster.__init__(
@@ -160,8 +166,24 @@ class OARNightCluster(JobQueueCluster):
         submission = dispatch.apply(resolved, program, is_running=True)
         self._preview = submission.preview()
         self._job_name = job_name(request.job_name or request.name or program.stem, submission.run_id, 1)
-        # All of a cluster's attributes, with no thread, socket or worker behind them.
-        Cluster.__init__(self, name=request.name or program.stem)
+        self._stay_unstarted(request.name or program.stem, request, asynchronous)
+
+    def _stand_without_dask(self, own: Session, asynchronous: bool) -> None:
+        """Like a dry run's, this object only lets the script get past its constructor."""
+        self._job_name = self.job_name
+        self._preview = Preview(cast(WindowSummary, {}), self.job_header, self.job_script(), "")
+        self._lacks_dask = True
+        self._stay_unstarted(own.folder.record.name, own.folder.request, asynchronous)
+
+    def _refuse_without_dask(self) -> None:
+        if self._lacks_dask:
+            raise Refused(
+                "This run has no Dask, so it has no scheduler or workers. current_run().nodes lists its nodes."
+            )
+
+    def _stay_unstarted(self, name: str, request: Request, asynchronous: bool) -> None:
+        """All of a cluster's attributes, with no thread, socket or worker behind them."""
+        Cluster.__init__(self, name=name)
         self.status, self._is_asynchronous = Status.closed, asynchronous
         self.scheduler_spec, self.new_spec = self._scheduler_spec(None), {"cls": OARNightJob, "options": {}}
         self.scheduler = SchedulerStandIn(**self.scheduler_spec["options"])
@@ -229,6 +251,7 @@ class OARNightCluster(JobQueueCluster):
         return self._is_asynchronous if self._preview else bool(super().asynchronous)
 
     def sync(self, func: Any, *args: Any, **options: Any) -> Any:
+        self._refuse_without_dask()
         if self._preview:
             raise Refused(_NO_SCHEDULER)
         return super().sync(func, *args, **options)
@@ -267,6 +290,7 @@ class OARNightCluster(JobQueueCluster):
 
     @property
     def scheduler_address(self) -> str:
+        self._refuse_without_dask()
         if self._preview:
             raise Refused(_NO_SCHEDULER)
         return str(super().scheduler_address)
@@ -292,6 +316,7 @@ class OARNightCluster(JobQueueCluster):
         self, n: int | None = None, jobs: int = 0, memory: str | None = None, cores: int | None = None
     ) -> Any:
         """Use ``n`` workers, ``jobs`` nodes, or enough workers for ``memory`` or ``cores``, of those granted."""
+        self._refuse_without_dask()
         # Closing scales to zero, but here it only detaches.
         if not self._preview and self.status not in (Status.closing, Status.closed):
             granted = self._granted()
@@ -342,6 +367,7 @@ class OARNightCluster(JobQueueCluster):
         self, *args: Any, minimum: float = 0, maximum: float = math.inf, **options: Any
     ) -> Adaptive | None:
         """Follow the load, within the granted nodes. The nodes stay booked either way."""
+        self._refuse_without_dask()
         if self._preview:
             return None
         granted = self._granted()
@@ -360,6 +386,7 @@ class OARNightCluster(JobQueueCluster):
 
     def wait_for_workers(self, n_workers: int, timeout: float | None = None) -> Any:
         """Wait for that many workers; if fewer were granted, warn and wait for those."""
+        self._refuse_without_dask()
         if self._preview:
             return self._done()
         return self.sync(attach.wait_for_workers, self._session, n_workers, timeout)
@@ -386,6 +413,8 @@ class OARNightCluster(JobQueueCluster):
             await super().__aexit__(*error)
 
     def __repr__(self) -> str:
+        if self._lacks_dask:
+            return f"OARNightCluster(job {self._job_id}, no Dask)"
         return (
             f"OARNightCluster(dry run: {self._preview.summary})" if self._preview else str(super().__repr__())
         )

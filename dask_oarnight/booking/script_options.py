@@ -25,7 +25,7 @@ _COMPUTED = object()
 
 def beneath(given: Mapping[str, Any], program: Program) -> tuple[dict[str, Any], list[str]]:
     """The ``given`` options over the script's literal ones, and what the user should know."""
-    calls = _constructor_calls(program) if getattr(program, "is_python", True) else []
+    calls = _constructor_calls(program) if program.is_python else []
     own: dict[str, Any] = {}
     unread = []
     for name in dict.fromkeys(name for call in calls for name in call):

@@ -25,6 +25,7 @@ from dask_oarnight.tracking.state import RunState
 @click.option("-f", "--follow", "keep_on", is_flag=True, help="Keep printing until the run ends.")
 @click.option("--attempt", type=click.IntRange(1), metavar="N", help="Only this attempt.")
 @click.option("--node", metavar="HOST", help="That node's agent and workers, instead of the script.")
+@click.option("--rank", type=click.IntRange(0), metavar="N", help="That rank's output. Default: the first's.")
 @click.option("--all", "everything", is_flag=True, help="Every process: supervisor, scheduler, nodes.")
 @json_option
 def logs(
@@ -33,6 +34,7 @@ def logs(
     keep_on: bool,
     attempt: int | None,
     node: str | None,
+    rank: int | None,
     everything: bool,
     as_json: bool,
 ) -> None:
@@ -50,16 +52,21 @@ def logs(
     if node and hosts and not any(_is_node(host, node) for host in hosts):
         raise BadInput(f"Run {folder.id} had no node {node!r}. It had {text.some_of(hosts, 20)}.")
 
-    copier = follow.LogCopier("*.log" if node or everything else "script.log")
+    if rank is not None and not folder.request.ranks_per_node:
+        raise BadInput(f"Run {folder.id} has no ranks. Leave --rank out.")
+
+    own = f"rank-{rank}.log" if rank else "script.log"
+    copier = follow.LogCopier("*.log" if node or everything else own)
 
     def paths(current: RunState) -> list[Path]:
         copier.update(current)
         numbers = [attempt] if attempt else [each.number for each in current.history.attempts]
         found = [path for number in numbers for path in sorted(folder.logs(number).glob("*.log"))]
+        found = [path for path in found if not path.is_symlink()]
         if node:
             found = [path for path in found if _is_node(_host_of(path), node)]
         elif not everything:
-            found = [path for path in found if path.name == "script.log"]
+            found = [path for path in found if path.name == own]
         # A log at its limit has its end beside it, until its process ends in an orderly way.
         is_final = not keep_on or current.status not in LIVE
         return [

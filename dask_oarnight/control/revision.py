@@ -29,7 +29,16 @@ FIXED = {
     "dry_run": "'oarnight plan' shows what a booking would get",
     "wait": "'oarnight wait' or Run.wait() does that",
 }
-_IN_THE_LAUNCHER = ("python", "shebang", "job_script_prologue", "gpus")
+_IN_THE_LAUNCHER = (
+    "python",
+    "shebang",
+    "job_script_prologue",
+    "job_extra_directives",
+    "gpus",
+    "dask",
+    "ranks_per_node",
+    "one_per_node",
+)
 
 
 @dataclass(frozen=True)
@@ -120,8 +129,16 @@ class Revised:
             self.notes += self._check_arguments(folder.record, self._arguments)
 
     def _checked(self, request: Request, record: RunRecord, given: Collection[str]) -> WindowFinder:
-        resolved = config.Resolved(request, frozenset(given), ())
-        request = preflight.for_program(resolved, self._code.program).request
+        # What a measurement was booked with was typed for it.
+        typed = [*given, *(("autosave", "retry_elsewhere") if self._old.one_per_node else ())]
+        keywords = {name: getattr(request, name) for name in typed}
+        resolved = config.Resolved(request, frozenset(OPTIONS), (), keywords)
+        request = (settled := preflight.for_program(resolved, self._code.program)).request
+        self.notes += [note.replace(" from your configuration", " any more") for note in settled.notes]
+        if record.campaign and (not request.dask or request.one_per_node != self._old.one_per_node):
+            raise BadInput(
+                f"Run {record.id} is a campaign, whose commands keep their share of a node. Book it anew."
+            )
         # The live files that were frozen need not exist any more.
         request = replace(preflight.check_request(replace(request, freeze=())), freeze=request.freeze)
         backend = WindowFinder(request, record.backend).backend

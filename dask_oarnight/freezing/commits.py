@@ -6,6 +6,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+from dask_oarnight.freezing.executables import is_installed
 from dask_oarnight.freezing.program import Program
 from dask_oarnight.freezing.selection import project_root
 from dask_oarnight.runs.paths import BROUGHT_COMMIT, StatePaths
@@ -18,7 +19,8 @@ def _git(program: Program, state_directory: Path, *arguments: str) -> str | None
     is_ours = program.function or Path(program.script).is_relative_to(
         StatePaths(state_directory.resolve()).drivers
     )
-    root = project_root(program.directory if is_ours else os.path.dirname(program.script))
+    is_a_tool = not program.is_python and is_installed(program.script)
+    root = project_root(program.directory if is_ours or is_a_tool else os.path.dirname(program.script))
     if root:
         with suppress(OSError, subprocess.SubprocessError):  # No git, or no repository.
             return subprocess.run(

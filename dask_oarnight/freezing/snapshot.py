@@ -107,7 +107,9 @@ class Snapshot:
     @property
     def is_live(self) -> bool:
         """Whether the code was left where it is, by ``snapshot=False``."""
-        return not self._directories if self.program.function else self.program.script not in self._files
+        if self.program.function or not self.program.is_python:
+            return not self._directories
+        return self.program.script not in self._files
 
     @property
     def copies(self) -> dict[str, list[int] | None]:

@@ -51,7 +51,8 @@ class Session:
         self._noted: set[str] = set()
         self._lock = threading.Lock()
         command = os.environ.get("OARNIGHT_UID", "") if self.folder.record.campaign == "sweep" else ""
-        self._recorder = Recorder(self.folder, self.attempt, self.plan.code_version, command)
+        rank = int(os.environ.get("RANK", 0)) if self.folder.request.ranks_per_node else 0
+        self._recorder = Recorder(self.folder, self.attempt, self.plan.code_version, command, rank)
 
     @cached_property
     def job_id(self) -> str:
@@ -279,9 +280,11 @@ class CurrentRun:
     def nodes(self) -> list[str]:
         """The control node, then the others that are at work. Each name works in ``workers=``."""
         _note_use("nodes")
-        plan = self._session.plan
-        at_work = set(map(node_of, self._session.roster().workers)) - {plan.control_node}
-        return [plan.control_node, *(name for name in plan.nodes if name in at_work)]
+        plan, roster = self._session.plan, self._session.roster()
+        at_work = set(map(node_of, roster.workers) if self._session.folder.request.dask else roster.nodes)
+        # In a deploy job, the script runs on the frontend.
+        first = [plan.control_node] if plan.control_node in plan.nodes else []
+        return [*first, *(name for name in plan.nodes if name in at_work and name not in first)]
 
     @property
     def checkpoint_directory(self) -> Path:

@@ -95,10 +95,13 @@ def advice(state: RunState, attempts: list[Figures]) -> Iterator[str]:
     was_cut_short = any(figures.attempt.status in CUT_SHORT for figures in attempts)
     has_saved = any(figures.counts.saved or figures.autosave.is_on for figures in attempts)
     keeps_own_state = any(state.folder.checkpoint.glob("*"))
-    if was_cut_short and not has_saved and not keeps_own_state:
+    has_dask = state.folder.request.dask
+    if was_cut_short and not has_dask and not has_saved and not keeps_own_state:
+        yield "Nothing was saved in the checkpoint directory, so each attempt starts from the beginning."
+    elif was_cut_short and not has_saved and not keeps_own_state:
         yield "No task result was saved, so each attempt starts its tasks again. autosave=True or @checkpointed keeps them."
     yield from _load_advice(last)
-    if state.folder.request.gpus:
+    if state.folder.request.gpus and has_dask:
         yield from gpu_advice(last)
     if troubles := {node.host for figures in attempts for node in figures.attempt.node_troubles}:
         yield f"The run lost {text.some_of(sorted(troubles))}. 'oarnight nodes' shows which nodes later bookings leave out."

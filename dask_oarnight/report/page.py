@@ -52,6 +52,7 @@ def render(state: RunState, with_charts: bool = True) -> str:
         machines=computed.machines(folder, history),
         directory=folder.path,
         history=history,
+        has_dask=folder.request.dask,
         colours=COLOURS,
         figures={figures.attempt.number: figures for figures in attempts},
         charts=_charts(attempts, folder.zone) if attempts and with_charts else {},

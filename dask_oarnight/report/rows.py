@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypedDict
 
 from dask_oarnight import text
@@ -79,8 +80,27 @@ def _final_values(folder: RunFolder, history: History) -> dict[str, Any]:
         return {}
     if returned := folder.outcome_file(history):
         files.see_new_files(returned.parent)
-        return files.read_json(cells_beside(returned))
+        return _returned(cells_beside(returned))
     return _printed(f"{folder}/attempts/{history.decisive.number}/logs/script.log")
+
+
+def _returned(path: Path) -> dict[str, Any]:
+    """With ranks the value is a list, and the dicts in it give a column for each key."""
+    whole = files.read_json(path)
+    if whole.keys() - {"value"}:
+        return whole
+    by_rank = {
+        int(own.name.split("-")[1]): files.read_json(own) for own in path.parent.glob(f"rank-*-{path.name}")
+    }
+    ranks = [by_rank[rank] for rank in sorted(by_rank)]
+    names = dict.fromkeys(name for own in ranks for name in own)
+    if names.keys() == {"value"}:
+        return whole
+    return (
+        {name: recorded.of_ranks([own[name] for own in ranks if name in own]) for name in names}
+        if ranks
+        else whole
+    )
 
 
 def _duration(attempt: Attempt) -> float:

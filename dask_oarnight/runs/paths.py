@@ -168,7 +168,8 @@ class RunPaths:
         return self.events / "mirror.jsonl"
 
     def all_logs(self, pattern: str) -> list[Path]:
-        return sorted(self.attempts.glob(f"*/logs/{pattern}"))
+        """Without the first rank's, which is a link to the script's."""
+        return sorted(path for path in self.attempts.glob(f"*/logs/{pattern}") if not path.is_symlink())
 
     def code(self, version: int) -> Path:
         return self.code_versions / str(version)

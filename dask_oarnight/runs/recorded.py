@@ -19,6 +19,7 @@ class Sheet:
     attempt: int
     # The version of the code.
     code: int
+    rank: int
     # By name: when the value was recorded, and the value.
     values: dict[str, tuple[float, Any]]
 
@@ -26,9 +27,9 @@ class Sheet:
 class Recorder:
     """One process's end. ``command`` is the uid of the sweep's command that it is part of."""
 
-    def __init__(self, run: RunPaths, attempt: int, code: int, command: str) -> None:
+    def __init__(self, run: RunPaths, attempt: int, code: int, command: str, rank: int = 0) -> None:
         self._path = run.recorded / f"{attempt}-{files.HOST}-{os.urandom(4).hex()}.json"
-        self._sheet, self._command = Sheet(attempt, code, {}), command
+        self._sheet, self._command = Sheet(attempt, code, rank, {}), command
         # A signal's handler may record too.
         self._lock = threading.RLock()
 
@@ -45,16 +46,28 @@ def sheets(run: RunPaths) -> dict[str, list[Sheet]]:
     """By the uid of their command. Those of the run itself are under an empty one."""
     found = defaultdict(list)
     for _, stored in files.read_folder(f"{run}/recorded"):
-        found[stored["command"]].append(Sheet(stored["attempt"], stored["code"], stored["values"]))
+        found[stored["command"]].append(
+            Sheet(stored["attempt"], stored["code"], stored["rank"], stored["values"])
+        )
     return found
 
 
 def latest(chosen: Iterable[Sheet]) -> dict[str, Any]:
-    """The last value of each name."""
-    entries = [
-        (sheet.attempt, sheet.code, moment, position, name, value)
-        for sheet in chosen
-        for position, (name, (moment, value)) in enumerate(sheet.values.items())
-    ]
-    in_first_order = dict.fromkeys(entry[4] for entry in sorted(entries, key=lambda entry: entry[3:5]))
-    return in_first_order | {name: value for *_, name, value in sorted(entries, key=lambda entry: entry[:3])}
+    """The last value of each name. Hosts' clocks differ, so a later attempt wins whatever its time."""
+    # By name, for the newest attempt and code that have it: by rank, the time and the value.
+    found: dict[str, tuple[tuple[int, int], dict[int, tuple[float, Any]]]] = {}
+    for sheet in sorted(
+        chosen, key=lambda sheet: (sheet.attempt, sheet.code, sheet.rank, list(sheet.values))
+    ):
+        for name, entry in sheet.values.items():
+            if name not in found or found[name][0] != (sheet.attempt, sheet.code):
+                found[name] = (sheet.attempt, sheet.code), {}
+            by_rank = found[name][1]
+            if entry[0] >= by_rank.get(sheet.rank, entry)[0]:
+                by_rank[sheet.rank] = entry
+    return {name: of_ranks([value for _, value in by_rank.values()]) for name, (_, by_rank) in found.items()}
+
+
+def of_ranks(values: list[Any]) -> Any:
+    """One value if the ranks agree, and else their list."""
+    return values[0] if all(repr(value) == repr(values[0]) for value in values[1:]) else values

@@ -289,6 +289,10 @@ def _send(frontend: Frontend, paths: RunPaths, run_id: str, may_queue: bool) -> 
     operation = "book_tied" if is_later else "book"
     if stored["order"]["program"].get("function"):
         operation = "book_function"
+    is_repeated = "repeat" in (stored["order"]["campaign"] or {}).get("files", ())
+    has_no_dask = not request.get("dask", True) or not stored["order"]["program"].get("is_python", True)
+    if is_repeated or has_no_dask or request.get("ranks_per_node") or request.get("one_per_node"):
+        operation = "book_program"
     return frontend.ask(operation, send=paths.shipment, may_queue=may_queue, **arguments)
 
 

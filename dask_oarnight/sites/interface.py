@@ -6,6 +6,7 @@ from typing import Any
 
 from dask_oarnight.control.actions import Resumption
 from dask_oarnight.control.revision import Revision
+from dask_oarnight.errors import Refused
 from dask_oarnight.freezing.program import Program
 from dask_oarnight.runs.events import Started
 from dask_oarnight.runs.folder import RunFolder
@@ -114,6 +115,12 @@ class RunControl(ABC):
     @abstractmethod
     def live_cluster(self) -> Started:
         """The addresses of the running attempt."""
+
+    def check_has_dask(self, started: Started | None) -> None:
+        if not self.folder.request.dask or (started and not started.scheduler):
+            raise Refused(
+                f"Run {self.folder.id} has no Dask, and so no cluster or dashboard. Follow it with 'oarnight logs -f'."
+            )
 
     @abstractmethod
     def serve_dashboard(self, port: int, print_only: bool, say: Callable[[str], None]) -> None:

@@ -129,6 +129,7 @@ class LocalRun(RunControl):
     def live_cluster(self) -> Started:
         state = self.glance()
         started = state.history.current.started
+        self.check_has_dask(started)
         if state.status is not Status.RUNNING or not started:
             raise Refused(
                 f"Run {self.folder.id} is {state.status}: it has a cluster only while it is RUNNING."

@@ -245,6 +245,8 @@ class RemoteRun(RunControl):
     def serve_dashboard(self, port: int, print_only: bool, say: Callable[[str], None]) -> None:
         from dask_oarnight.sites import tunnel
 
-        if (status := self.status()) is not Status.RUNNING:
+        state = self.refresh()
+        self.check_has_dask(state.history.current.started)
+        if (status := state.status) is not Status.RUNNING:
             raise Refused(f"Run {self.folder.id} is {status}: it has a dashboard only while it is RUNNING.")
         tunnel.to_site(self._frontend, self.folder.id, port, print_only, say)

@@ -82,6 +82,10 @@ class Site:
         self._drop_call(run_id, order["program"])
         return answer
 
+    def book_program(self, run_id: str, order: Order, request: Json, may_queue: bool) -> Booking | Json:
+        book = self.book_function if order["program"]["function"] else self.book
+        return book(run_id, order, request, may_queue)
+
     def _drop_call(self, run_id: str, sent: Json) -> None:
         """The run has its own copy of the function's files."""
         shutil.rmtree(
@@ -91,8 +95,11 @@ class Site:
     def _program(self, run_id: str, sent: Program) -> Program:
         """With the paths of this site."""
         root = str(self._paths.brought_files(run_id))
+        # A command on the user's PATH is not shipped, and is looked for on this site's.
+        is_brought = sent.is_python or os.path.exists(root + sent.script)
         return replace(
-            Program.of_script(root + sent.script),
+            Program.of_script(root + sent.script if is_brought else sent.argv[0]),
+            is_python=sent.is_python,
             module=sent.module,
             argv=sent.argv,
             flags=sent.flags,

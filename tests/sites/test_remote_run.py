@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import dask
@@ -13,14 +14,18 @@ import pytest
 
 from dask_oarnight import OARNightCluster, Run
 from dask_oarnight.control.actions import Resumption
-from dask_oarnight.errors import BackendDown, Refused
+from dask_oarnight.errors import BackendDown, BadInput, Refused
 from dask_oarnight.freezing.program import Program
+from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.options import config
 from dask_oarnight.runs import hardware
 from dask_oarnight.runs.folder import RunFolder, own_runs
 from dask_oarnight.runs.recorded import Recorder
 from dask_oarnight.sites import catalog, dispatch, server
 from dask_oarnight.sites.ssh import Frontend
+
+# The simulation replaces it.
+WHICH = shutil.which
 
 
 @pytest.fixture
@@ -177,3 +182,31 @@ def test_the_table_change_and_again_work_from_a_laptop_over_two_sites(site, tmp_
         monkeypatch.setattr(Frontend, "ask", unreachable)
         with pytest.warns(UserWarning, match="as last seen"):
             assert Run.table() == table
+
+
+@pytest.mark.parametrize("program", ["run.sh", "./compiled", "printf"])
+def test_any_program_travels_and_can_be_updated_changed_and_booked_again(
+    site, tmp_path, monkeypatch, program
+):
+    (project := tmp_path / "project").mkdir()
+    monkeypatch.chdir(project)
+    monkeypatch.setattr(
+        "shutil.which", lambda name, **options: WHICH(name, **options) or (name if name == "sbatch" else None)
+    )
+    (project / "run.sh").write_text("echo $1")
+    shutil.copy("/bin/true", project / "compiled")
+    run = OARNightCluster.book(
+        program, ["n=1"], site="nancy", backend="slurm", state_directory=tmp_path / "laptop"
+    )
+    new = run.update().change(args=["n=2"]).again()
+    assert [row["n"] for row in Run.table([run, new])] == [2, 2]
+    for there, version in zip(own_runs(site.state), (2, 1), strict=True):
+        code = Snapshot(there.code(version))
+        assert (there.request.dask, code.program.is_python, code.is_live) == (False, False, False)
+        assert (code.program.argv, code.program.script in code.copies) == (
+            [program, "n=2"],
+            program != "printf",
+        )
+        assert Path(code.program.script).is_file()
+    with pytest.raises(BadInput, match="no Dask"):
+        run.change(autosave=True)

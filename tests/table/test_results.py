@@ -18,6 +18,7 @@ from dask_oarnight import OARNightCluster, Run
 from dask_oarnight.control import removal
 from dask_oarnight.errors import BadInput
 from dask_oarnight.freezing.functions import outcome
+from dask_oarnight.night.common.plan import of_rank
 from dask_oarnight.options import config
 from dask_oarnight.report.rows import FACTS
 from dask_oarnight.runs import campaign_files
@@ -94,6 +95,15 @@ def test_functions_in_a_loop_before_and_after_clean(site):
     site.oarnight("clean", "--yes", "--older-than", 0)
     assert (Run.all(), Run.table(), Run.table(runs), site.json("results")) == ([], table, table, table)
     assert Run.table("train") == site.json("results", runs[-1].id[:7]) == table[-1:]
+
+
+def test_the_ranks_dicts_give_a_column_for_each_key(site):
+    folder, job = start(site, book([1]))
+    values = [{"loss": rank, "steps": 5} for rank in range(11)]
+    for rank, value in (*enumerate(values), (None, values)):
+        outcome.keep_value(of_rank(folder.returned(1, 1), rank), value)
+    site.end(folder, job, "COMPLETED")
+    assert [(row["loss"], row["steps"]) for row in Run.table()] == [(list(range(11)), 5)]
 
 
 def test_a_partial_has_its_parameters_by_name(site):
