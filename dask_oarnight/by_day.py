@@ -38,8 +38,9 @@ def book(
     options: dict[str, Any],
     resolve: Callable[[dict[str, Any]], config.Resolved],
 ) -> Run:
+    # A mistake in the options is told before one in the work.
+    resolved = resolve(options)
     if callable(work):
-        resolved = resolve(options)
         refuse_inside_a_run()
         with frozen_call(work, args, kwargs) as program:
             return _book_or_preview(program, resolved)
@@ -54,7 +55,7 @@ def book(
         raise BadInput("kwargs is for a function. Give a script its flags in args, like ['--rate', 0.1].")
     program = Program.of_script(work, args)
     options, notes = script_options.beneath(options, program)
-    return _book_or_preview(program, resolve(options), notes)
+    return _book_or_preview(program, resolve(options) if notes else resolved, notes)
 
 
 def _book_or_preview(program: Program, resolved: config.Resolved, notes: Iterable[str] = ()) -> Run:

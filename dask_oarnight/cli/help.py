@@ -22,7 +22,8 @@ class GroupedHelp(click.Command):
     """For a command that takes the booking's options. Its own come with the common ones."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        records = {str(p.name): record for p in self.get_params(ctx) if (record := p.get_help_record(ctx))}
+        options = [parameter for parameter in self.get_params(ctx) if isinstance(parameter, click.Option)]
+        records = {str(p.name): record for p in options if (record := p.get_help_record(ctx))}
         if "max_attempts" not in records:
             super().format_options(ctx, formatter)
             return

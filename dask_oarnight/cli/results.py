@@ -75,15 +75,16 @@ def _lines(table: Table, width: int | None) -> Iterator[str]:
         yield from (f"{title:<{longest}}  {cell}" for title, cell in columns.values())
         return
     sizes = {column: max(map(len, cells)) for column, cells in columns.items()}
-    left_out = _fit(sizes, width) if width else []
+    blanks = {column: cells.count("-") for column, cells in columns.items()}
+    left_out = _fit(sizes, blanks, width) if width else []
     for cells in zip(*(columns[column] for column in sizes), strict=True):
         yield "  ".join(map(render.in_width, cells, sizes.values())).rstrip()
     if width and left_out:
         yield render.wrap(f"No room for {text.some_of(left_out, 8)}. --csv has every column.", width)
 
 
-def _fit(sizes: dict[str, int], width: int) -> list[str]:
-    """Shorten long cells, then drop columns. Returns those that were dropped."""
+def _fit(sizes: dict[str, int], blanks: dict[str, int], width: int) -> list[str]:
+    """Shorten long cells, then drop columns, the emptiest first. Returns those that were dropped."""
 
     def is_too_wide() -> bool:
         return sum(size + 2 for size in sizes.values()) - 2 > width
@@ -91,7 +92,7 @@ def _fit(sizes: dict[str, int], width: int) -> list[str]:
     if is_too_wide():
         sizes |= {column: min(size, max(_WIDEST_CELL, len(column))) for column, size in sizes.items()}
     left_out = []
-    for column in (*_DISPENSABLE, *reversed(sizes)):
+    for column in (*_DISPENSABLE, *sorted(sizes, key=blanks.__getitem__)[::-1]):
         if column in sizes and len(sizes) > 2 and is_too_wide():
             left_out.append(column)
             del sizes[column]

@@ -99,7 +99,7 @@ def remove_folder(folder: RunFolder, rows: Callable[[], object]) -> list[str]:
     with folder.claim():
         if folder.history().status in LIVE:
             raise Refused(f"Run {folder.id} has just been resumed, and stays.")
-        remains = {"record": folder.record.to_json(), "rows": rows()}
+        own_rows = rows()
         is_followed = any(folder.id in run.record.after for run in scan(folder.state_directory))
         if is_followed and folder.history().status is Status.COMPLETED:
             completed = StatePaths(folder.state_directory).completed
@@ -107,14 +107,14 @@ def remove_folder(folder: RunFolder, rows: Callable[[], object]) -> list[str]:
             (completed / folder.id).touch()
         theirs = users_files(folder)
         try:
-            _keep_rows(kept, remains)
+            _keep_rows(kept, folder, own_rows)
         except OSError as error:
             if not files.is_lack_of_room(error):
                 raise
             # A full disk is the usual reason to clean, and these were to go anyway.
             for path in {*_files(folder.results), *folder.all_logs("*")} - theirs:
                 path.unlink(missing_ok=True)
-            _keep_rows(kept, remains)
+            _keep_rows(kept, folder, own_rows)
         if theirs:
             kept.path.parent.mkdir(mode=0o700, exist_ok=True)
         for path in theirs:
@@ -126,9 +126,10 @@ def remove_folder(folder: RunFolder, rows: Callable[[], object]) -> list[str]:
     return [str(kept)] if theirs else []
 
 
-def _keep_rows(kept: RunPaths, remains: dict[str, object]) -> None:
-    if not remains["rows"]:  # A run of our own, such as a probe.
+def _keep_rows(kept: RunPaths, folder: RunFolder, rows: object) -> None:
+    if not rows:  # A run of our own, such as a probe.
         return
     for directory in (kept.path.parent, kept.path):
         directory.mkdir(mode=0o700, exist_ok=True)
-    files.publish_json(kept.rows_file, remains)
+    files.publish_json(kept.rows_file, {"rows": rows})
+    files.publish_json(kept.record_file, folder.record.to_json())

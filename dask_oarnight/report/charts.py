@@ -3,17 +3,20 @@
 import io
 import math
 import re
+import textwrap
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import tzinfo
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import matplotlib
 import numpy
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 from matplotlib.patches import Patch
+from matplotlib.textpath import text_to_path
 
 from dask_oarnight import text
 from dask_oarnight.report.figures import COLOURS, Figures
@@ -29,6 +32,7 @@ _STYLE = {
 }
 _WIDTH, _LEFT, _RIGHT = 9.6, 1.5, 0.8
 _MOST_LABELS, _MOST_BARS, _MOST_COLUMNS = 24, 12, 720
+_LONGEST_LINE = 50
 
 
 class Charts:
@@ -38,6 +42,7 @@ class Charts:
         self._attempts, self._zone = attempts, zone
         self._hosts = sorted({host for f in attempts for host in f.attempt.hosts}, key=_natural)
         self._gpus = sorted({gpu for f in attempts for gpu in f.metrics.gpus}, key=_natural)
+        self._left = _margin([*map(_short, self._hosts), *map(gpu_title, self._gpus)])
         lengths = [figures.end - figures.start for figures in attempts]
         gap = sum(lengths) * 0.04
         self._offsets = [0.0, *accumulate(length + gap for length in lengths)]
@@ -64,7 +69,7 @@ class Charts:
             return {name: _svg(axes, name) for name, axes in charts.items()}
 
     def _time_axes(self, height: float) -> Axes:
-        axes = _axes(height)
+        axes = _axes(height, self._left)
         ticks: list[float] = []
         labels = []
         for figures, offset in zip(self._attempts, self._offsets, strict=True):
@@ -86,7 +91,7 @@ class Charts:
     def _row_axes(self, names: list[str], title: Callable[[str], str]) -> Axes:
         axes = self._time_axes(0.22 * min(max(len(names), 4), _MOST_LABELS))
         rows = range(0, len(names), math.ceil(len(names) / _MOST_LABELS))
-        axes.set_yticks(rows, [title(names[row])[:22] for row in rows])
+        axes.set_yticks(rows, [title(names[row]) for row in rows])
         axes.set_ylim(len(names) - 0.5, -0.5)
         return axes
 
@@ -161,7 +166,9 @@ class Charts:
             for kind, figures_of_kind in figures.metrics.kinds.items():
                 totals[kind] += figures_of_kind
         kinds = sorted(totals, key=lambda kind: -totals[kind][1])[:_MOST_BARS]
-        axes = _axes(0.26 * len(kinds), bottom=0.1)
+        titles = [textwrap.wrap(text.printable(kind), _LONGEST_LINE) or [""] for kind in kinds]
+        height = len(kinds) * (0.1 + 0.16 * max(map(len, titles)))
+        axes = _axes(height, max(self._left, _margin(chain(*titles))), bottom=0.1)
         bars = axes.barh(
             range(len(kinds)), [totals[kind][1] for kind in kinds], color=COLOURS[Status.RUNNING]
         )
@@ -170,8 +177,8 @@ class Charts:
             for kind in kinds
         ]
         axes.bar_label(bars, labels, padding=4)
-        axes.set_yticks(range(len(kinds)), [text.printable(kind)[:22] for kind in kinds])
-        axes.set_xlim(0, 1.3 * totals[kinds[0]][1] or 1)
+        axes.set_yticks(range(len(kinds)), ["\n".join(lines) for lines in titles])
+        axes.set_xlim(0, 1.5 * totals[kinds[0]][1] or 1)
         axes.invert_yaxis()
         axes.xaxis.set_visible(False)
         axes.spines["bottom"].set_visible(False)
@@ -186,10 +193,18 @@ def _natural(host: str) -> list[str]:
     return [part.zfill(9) if part.isdigit() else part for part in re.split(r"(\d+)", host)]
 
 
-def _axes(height: float, bottom: float = 0.5) -> Axes:
+def _margin(labels: Iterable[str]) -> float:
+    """In inches, with room for a browser's wider font."""
+    font = FontProperties(size=9)
+    longest = sorted(labels, key=len)[-_MOST_LABELS:]
+    points = (text_to_path.get_text_width_height_descent(label, font, ismath=False)[0] for label in longest)
+    return min(max(_LEFT, 1.1 * max(points, default=0) / 72 + 0.2), _WIDTH - 3)
+
+
+def _axes(height: float, left: float, bottom: float = 0.5) -> Axes:
     """Fixed margins line the charts up, and spare the layout engine's seconds."""
     total = height + bottom + 0.3
-    box = (_LEFT / _WIDTH, bottom / total, 1 - (_LEFT + _RIGHT) / _WIDTH, height / total)
+    box = (left / _WIDTH, bottom / total, 1 - (left + _RIGHT) / _WIDTH, height / total)
     return Figure(figsize=(_WIDTH, total)).add_axes(box)
 
 

@@ -80,17 +80,23 @@ class SweepParameters:
     """``words`` are what followed ``oarnight sweep --``. Commands from a file have only their own lines."""
 
     def __init__(self, words: Sequence[str]) -> None:
-        self._chosen: dict[str, Sequence[str]] = {}
-        self._names: list[str | None] = []
+        self._template, self._is_line = Template([""]), len(words) == 1
         with suppress(BadInput):  # They were not a command.
-            template = Template(words)
-            brackets = [list(values) for values in template.brackets]
-            self._chosen = {template.filled(chosen): chosen for chosen in itertools.product(*brackets)}
-            self._names = _names(template.texts, brackets)
-        self._is_line = len(words) == 1
+            self._template = Template(words)
+        self._brackets = [list(values) for values in self._template.brackets]
+        self._names = _names(self._template.texts, self._brackets)
 
-    def of(self, command: Command, added: dict[str, Any]) -> dict[str, Any]:
-        chosen = self._chosen.get(command.line.replace(command.uid, "{UID}"), ())
+    def _chosen(self, number: int, command: Command) -> list[str]:
+        """The last bracket varies fastest."""
+        chosen: list[str] = []
+        rest = number - 1
+        for values in reversed(self._brackets):
+            rest, position = divmod(rest, len(values))
+            chosen.insert(0, values[position])
+        return chosen if self._template.filled(chosen) == command.line.replace(command.uid, "{UID}") else []
+
+    def of(self, number: int, command: Command, added: dict[str, Any]) -> dict[str, Any]:
+        chosen = self._chosen(number, command)
         brackets = {
             name: typed(self._unquoted(value))
             for name, value in zip(self._names, chosen, strict=False)

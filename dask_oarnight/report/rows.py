@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypedDict
@@ -39,7 +39,7 @@ def of_run(folder: RunFolder, history: History, problems: list[str]) -> list[Row
     """One row; or for a sweep, one for each command."""
     if folder.record.campaign == "sweep" and not folder.record.remote:
         try:
-            return list(_of_commands(folder, history))
+            return list(of_commands(folder, history, Ledger(folder, history)))
         except DamagedRun as error:
             problems.append(str(error))
     version = history.code_run_by(history.decisive.number)
@@ -129,8 +129,10 @@ def _printed(path: str) -> dict[str, Any]:
     return {}
 
 
-def _of_commands(folder: RunFolder, history: History) -> Iterator[Row]:
-    ledger, sheets = Ledger(folder, history), recorded.sheets(folder)
+def of_commands(
+    folder: RunFolder, history: History, ledger: Ledger, only: Container[int] | None = None
+) -> Iterator[Row]:
+    sheets = recorded.sheets(folder)
     sweep = parameters.SweepParameters(folder.arguments)
     hardware = {attempt.number: folder.hardware_of(attempt.number) for attempt in history.jobs}
     newest = history.code_run_by(history.decisive.number)
@@ -138,6 +140,8 @@ def _of_commands(folder: RunFolder, history: History) -> Iterator[Row]:
     rounds = _repetitions(folder)
     unfinished = Status.QUEUED if history.status is Status.RUNNING else history.status
     for number, command in ledger.commands():
+        if only is not None and number not in only:
+            continue
         facts = dict.fromkeys(FACTS) | {
             "run": folder.id,
             "name": folder.record.name,
@@ -162,7 +166,7 @@ def _of_commands(folder: RunFolder, history: History) -> Iterator[Row]:
             values = recorded.latest(sheet for sheet in sheets.get(command.uid, ()) if sheet.code == version)
             values |= _printed(f"{campaign_files.command_output(folder, number)}.out")
         repeat = {"repeat": (number - 1) // (ledger.size // rounds) + 1} if rounds > 1 else {}
-        yield Row(facts=facts, parameters=sweep.of(command, repeat), values=values)
+        yield Row(facts=facts, parameters=sweep.of(number, command, repeat), values=values)
 
 
 def _repetitions(folder: RunFolder) -> int:

@@ -21,7 +21,7 @@ class Table:
         parameters = {name: name for row in rows for name in row["parameters"]}
         values = {name: name for row in rows for name in row["values"]}
         # A function often returns its own parameters, which need no second column.
-        clashing = taken | {
+        clashing = {
             name
             for row in rows
             for name in row["parameters"].keys() & row["values"].keys()
@@ -29,9 +29,11 @@ class Table:
         }
         in_use = {*parameters, *values}
         parameters |= {name: _free(name, "parameter.", in_use) for name in taken & parameters.keys()}
-        values |= {name: _free(name, "value.", in_use) for name in clashing & values.keys()}
-        self.parameters = list(parameters.values())
-        self.values = [column for column in values.values() if column not in parameters]
+        values |= {name: parameters[name] for name in values.keys() & parameters.keys()}
+        clashing |= (taken - parameters.keys()) & values.keys()
+        values |= {name: _free(name, "value.", in_use) for name in clashing}
+        self.parameters, named = list(parameters.values()), set(parameters.values())
+        self.values = [column for column in values.values() if column not in named]
         blank = dict.fromkeys([*FACTS, *self.parameters, *self.values])
         self.columns = list(blank)
         self.rows = [
@@ -43,14 +45,16 @@ class Table:
         ]
 
     def differs(self, column: str) -> bool:
-        first = self.rows[0][column]
-        return any(row[column] != first and repr(row[column]) != repr(first) for row in self.rows)
+        cells = (row[column] for row in self.rows)
+        first = next(cells, None)
+        # NaN differs from itself.
+        return any(cell != first and repr(cell) != repr(first) for cell in cells)
 
     def telling_columns(self) -> list[str]:
-        """The status, the values, and whatever else differs. A lone row shows all that it has."""
+        """The status, and whatever differs. A lone row shows all that it has."""
         if len(self.rows) == 1:
             return [column for column in self.columns if self.rows[0][column] is not None]
-        shown = [c for c in self.columns if c == "status" or c in self.values or self.differs(c)]
+        shown = [c for c in self.columns if c == "status" or self.differs(c)]
         # The other parameters tell a sweep's commands apart in fewer words.
         others = [column for column in shown if column in self.parameters and column != "command"]
         if "command" in self.parameters and others:
@@ -98,5 +102,5 @@ def in_words(column: str, value: object) -> str:
     if column == "start":
         return str(value)[5:16].replace("T", " ")
     if isinstance(value, float):
-        return f"{value:.1f}s" if column == "duration" else f"{value:.6g}"
+        return f"{value:.{1 if value >= 10 else 3}f}s" if column == "duration" else f"{value:.6g}"
     return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else str(value)

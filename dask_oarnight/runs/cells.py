@@ -71,6 +71,12 @@ def fields_of(value: Any) -> Mapping[Any, Any] | None:
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return dict(zip(value._fields, value, strict=True))
+    if type(value).__name__ == "Series" and type(value).__module__.startswith("pandas"):
+        return (
+            dict(value.items())
+            if value.index.inferred_type == "string" and len(value) <= MOST_COLUMNS
+            else None
+        )
     if isinstance(value, SimpleNamespace) or type(value).__name__ == "Namespace":
         return dict(vars(value))
     return None

@@ -26,7 +26,10 @@ class RemovedRun:
     """What ``clean`` has left of a run."""
 
     record: RunRecord
-    rows: list[Row]
+    paths: RunPaths
+
+    def rows(self) -> list[Row]:
+        return list(files.read_json(self.paths.rows_file).get("rows", ()))
 
 
 Source = RunFolder | RemovedRun
@@ -34,9 +37,9 @@ Source = RunFolder | RemovedRun
 
 def _removed(place: Path) -> RemovedRun | None:
     """None for a run that an earlier release removed."""
-    stored = files.read_json(RunPaths(place).rows_file)
-    with suppress(KeyError, TypeError):
-        return RemovedRun(typed_json.load(RunRecord, stored["record"]), stored["rows"])
+    paths = RunPaths(place)
+    with suppress(TypeError):
+        return RemovedRun(typed_json.load(RunRecord, files.read_json(paths.record_file)), paths)
     return None
 
 
@@ -62,7 +65,7 @@ def find(state_directory: Path, wanted: str) -> Source:
 
 def gather(runs: Sequence[Source], problems: list[str]) -> dict[str, list[Row]]:
     """By run, in their order. One question goes to each site, and no run of this one is written to."""
-    found = {run.record.id: run.rows if isinstance(run, RemovedRun) else [] for run in runs}
+    found = {run.record.id: run.rows() if isinstance(run, RemovedRun) else [] for run in runs}
     present = [run for run in runs if isinstance(run, RunFolder)]
     for state in refresh_statuses(
         (run for run in present if not run.record.remote), problems, may_write=False

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import dask.array
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -81,6 +82,7 @@ def test_settings_get_a_column_each_and_a_result_one_for_each_key():
         "none": {},
     }
     assert cells.of_result({"loss": np.float32(1), 5: np.zeros(2000)}) == {"loss": 1.0, "5": "<ndarray 2000>"}
+    assert cells.of_result(pd.Series({"a": 1.5})) == {"a": 1.5}
     assert [cells.of_result(value) for value in (0, None, np.zeros(2000))] == [{"value": 0}, {}, {}]
 
 
@@ -120,8 +122,10 @@ def test_a_scripts_parameters(line, expected):
     ],
 )
 def test_a_sweeps_parameters(words, last):
-    command = unfold([Template(words)])[-1]
-    assert parameters.SweepParameters(words).of(command, {}) == last | {"command": command.line}
+    *others, command = unfold([Template(words)])
+    assert parameters.SweepParameters(words).of(len(others) + 1, command, {}) == last | {
+        "command": command.line
+    }
 
 
 def row(given, values=(), **facts):
@@ -140,6 +144,7 @@ def test_no_name_hides_another_and_a_terminal_gets_what_differs():
         [0, 0.1, 1, 5, 2, None],
         [0, 0.2, 1, None, None, None],
     ]
+    assert Table([row({"gpu": 0}, {"gpu": 0})]).columns == [*FACTS, "parameter.gpu"]
     assert table.telling_columns() == ["run", "status", "lr", "value.n", "value.duration", "loss"]
 
 

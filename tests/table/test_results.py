@@ -20,6 +20,7 @@ from dask_oarnight.errors import BadInput
 from dask_oarnight.freezing.functions import outcome
 from dask_oarnight.night.common.plan import of_rank
 from dask_oarnight.options import config
+from dask_oarnight.report import computed
 from dask_oarnight.report.rows import FACTS
 from dask_oarnight.runs import campaign_files
 from dask_oarnight.runs.campaign_files import GivenUp, TryEnded
@@ -168,7 +169,7 @@ def test_a_thousand_commands_before_and_after_clean(site, monkeypatch):
     }
     assert (table[9]["command"], table[9]["duration"]) == ("t --n 4 b", 2)
     page = site.json("report", "last")["report"]
-    assert "998 COMPLETED, 1 FAILED, 1 TIMED_OUT." in Path(page).read_text()
+    assert "1 pending, 998 done, 1 failed." in Path(page).read_text()
 
     keep_rows, logs = removal._keep_rows, folder.log(1, "script")
 
@@ -193,6 +194,24 @@ def test_a_run_of_the_first_release_has_its_row(site):
         1,
         True,
     )
+
+
+def test_the_report_lists_the_files_left_and_marks_those_that_may_be_another_runs(site):
+    def write(name):
+        site.pass_time(60)
+        Path(name).touch()
+        os.utime(name, (site.now, site.now))
+        site.pass_time(60)
+
+    runs = book([1]), book([2])
+    write("before")
+    folder, job = start(site, runs[0])
+    write("alone")
+    start(site, runs[1])
+    write("both")
+    site.end(folder, job, "COMPLETED")
+    write("after")
+    assert computed.files_left(folder, folder.history()).shown == [("alone", 0, False), ("both", 0, True)]
 
 
 def test_the_list_forgets_old_warnings_and_the_story_does_not(site):
