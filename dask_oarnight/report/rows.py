@@ -3,8 +3,9 @@
 import json
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypedDict
 
 from dask_oarnight import text
@@ -38,7 +39,7 @@ def of_run(folder: RunFolder, history: History, problems: list[str]) -> list[Row
     """One row; or for a sweep, one for each command."""
     if folder.record.campaign == "sweep" and not folder.record.remote:
         try:
-            return list(_of_commands(folder, history))
+            return list(of_commands(folder, history, Ledger(folder, history)))
         except DamagedRun as error:
             problems.append(str(error))
     version = history.code_run_by(history.decisive.number)
@@ -79,8 +80,27 @@ def _final_values(folder: RunFolder, history: History) -> dict[str, Any]:
         return {}
     if returned := folder.outcome_file(history):
         files.see_new_files(returned.parent)
-        return files.read_json(cells_beside(returned))
+        return _returned(cells_beside(returned))
     return _printed(f"{folder}/attempts/{history.decisive.number}/logs/script.log")
+
+
+def _returned(path: Path) -> dict[str, Any]:
+    """With ranks the value is a list, and the dicts in it give a column for each key."""
+    whole = files.read_json(path)
+    if whole.keys() - {"value"}:
+        return whole
+    by_rank = {
+        int(own.name.split("-")[1]): files.read_json(own) for own in path.parent.glob(f"rank-*-{path.name}")
+    }
+    ranks = [by_rank[rank] for rank in sorted(by_rank)]
+    names = dict.fromkeys(name for own in ranks for name in own)
+    if names.keys() == {"value"}:
+        return whole
+    return (
+        {name: recorded.of_ranks([own[name] for own in ranks if name in own]) for name in names}
+        if ranks
+        else whole
+    )
 
 
 def _duration(attempt: Attempt) -> float:
@@ -109,8 +129,10 @@ def _printed(path: str) -> dict[str, Any]:
     return {}
 
 
-def _of_commands(folder: RunFolder, history: History) -> Iterator[Row]:
-    ledger, sheets = Ledger(folder, history), recorded.sheets(folder)
+def of_commands(
+    folder: RunFolder, history: History, ledger: Ledger, only: Container[int] | None = None
+) -> Iterator[Row]:
+    sheets = recorded.sheets(folder)
     sweep = parameters.SweepParameters(folder.arguments)
     hardware = {attempt.number: folder.hardware_of(attempt.number) for attempt in history.jobs}
     newest = history.code_run_by(history.decisive.number)
@@ -118,6 +140,8 @@ def _of_commands(folder: RunFolder, history: History) -> Iterator[Row]:
     rounds = _repetitions(folder)
     unfinished = Status.QUEUED if history.status is Status.RUNNING else history.status
     for number, command in ledger.commands():
+        if only is not None and number not in only:
+            continue
         facts = dict.fromkeys(FACTS) | {
             "run": folder.id,
             "name": folder.record.name,
@@ -142,7 +166,7 @@ def _of_commands(folder: RunFolder, history: History) -> Iterator[Row]:
             values = recorded.latest(sheet for sheet in sheets.get(command.uid, ()) if sheet.code == version)
             values |= _printed(f"{campaign_files.command_output(folder, number)}.out")
         repeat = {"repeat": (number - 1) // (ledger.size // rounds) + 1} if rounds > 1 else {}
-        yield Row(facts=facts, parameters=sweep.of(command, repeat), values=values)
+        yield Row(facts=facts, parameters=sweep.of(number, command, repeat), values=values)
 
 
 def _repetitions(folder: RunFolder) -> int:
