@@ -1,4 +1,7 @@
-"""A worker is named after its node. So is its log."""
+"""A worker is named after its node. So is its log. A rank has a number."""
+
+# Such as "3/8". The user's own launchers set RANK too.
+RANK = "OARNIGHT_RANK"
 
 
 def worker_name(node: str, index: int) -> str:

@@ -16,6 +16,7 @@ from dask_oarnight.night.common.logs import Copier, Spool
 from dask_oarnight.night.common.plan import Plan
 from dask_oarnight.runs.files import private_opener
 from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.worker_names import RANK
 
 
 class NodeRanks:
@@ -64,7 +65,7 @@ class NodeRanks:
         for local_rank in range(self._each):
             rank = order.position * self._each + local_rank
             own = {
-                process.RANK: f"{rank}/{size}",
+                RANK: f"{rank}/{size}",
                 "RANK": rank,
                 "LOCAL_RANK": local_rank,
                 "WORLD_SIZE": size,

@@ -20,8 +20,6 @@ from dask_oarnight.runs.folder import RUN_VARIABLE, RunFolder
 from dask_oarnight.runs.openssl import isolate_socket_errors
 
 RUN, ATTEMPT, SCRATCH = RUN_VARIABLE, "OARNIGHT_ATTEMPT", "OARNIGHT_SCRATCH"
-# Such as "3/8". The user's own launchers set RANK too.
-RANK = "OARNIGHT_RANK"
 
 
 def announce(folder: RunFolder, attempt: int, scratch: str) -> None:

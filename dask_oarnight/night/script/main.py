@@ -20,6 +20,7 @@ from dask_oarnight.night.common.plan import Plan
 from dask_oarnight.night.script import executable, function, standard_input
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.script_error import ScriptError
+from dask_oarnight.runs.worker_names import RANK
 
 _EXIT_GRACE = 3
 _OUR_FRAMES = (__name__, function.__name__, import_hooks.__name__, "runpy")
@@ -27,7 +28,7 @@ _OUR_FRAMES = (__name__, function.__name__, import_hooks.__name__, "runpy")
 
 def run_script(folder: RunFolder, attempt: int, ranks_to_gather: str | None = None) -> None:
     plan = Plan.read(folder, attempt)
-    rank = int(os.environ[process.RANK].partition("/")[0]) if process.RANK in os.environ else None
+    rank = int(os.environ[RANK].partition("/")[0]) if RANK in os.environ else None
     process.announce(folder, attempt, plan.control_scratch if rank is None else os.environ[process.SCRATCH])
     if folder.request.dask:
         # With these two, a bare Client() finds the scheduler, waits for it, and gets the certificate.

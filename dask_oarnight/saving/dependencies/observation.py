@@ -4,8 +4,6 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-import psutil
-
 from dask_oarnight import text
 from dask_oarnight.freezing import view
 from dask_oarnight.observer.records import ABSENT, Kind
@@ -182,8 +180,8 @@ class Observation:
             raise CannotCheck("it sets an environment variable")
         if os.getcwd() != self._directory:
             raise CannotCheck("it changes the working directory")
-        if not self.watch.inner and any(map(_is_at_work, self.watch.children)):
-            raise CannotCheck("it leaves a process running")
+        if not self.watch.inner and any(map(watching.is_at_work, self.watch.children)):
+            raise CannotCheck(watching.LEAVES_A_PROCESS)
 
     def _require_no_open_handle(self, found: Dependencies) -> None:
         """Nothing shows whether it wrote through one."""
@@ -246,14 +244,3 @@ class Observation:
             own = {name: variables.digest(value) for name, value in values.items()}
             own = {name: digest for name, digest in own.items() if not variables.describes_the_job(name)}
             found.environment = self._witness.lists.put(own | dict.fromkeys(watch.own_variables))
-
-
-def _is_at_work(pid: int) -> bool:
-    """Python's helper for shared memory and semaphores only waits."""
-    try:
-        process = psutil.Process(pid)
-        return process.status() != psutil.STATUS_ZOMBIE and "resource_tracker" not in " ".join(
-            process.cmdline()
-        )
-    except psutil.Error:
-        return False

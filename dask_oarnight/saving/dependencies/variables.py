@@ -16,7 +16,7 @@ from dask_oarnight.saving.dependencies import watching
 _BETWEEN = ("os", "collections.abc", "_collections_abc", __name__)
 _OF_THE_JOB = re.compile(
     r"DASK_(PARENT|INTERNAL_.*|DISTRIBUTED__CLIENT__SECURITY_LOADER)|LD_PRELOAD|(PMIX?|OAR|SLURM|PBS)_.*"
-    r"|INVOCATION_ID|JOURNAL_STREAM|SYSTEMD_EXEC_PID"
+    r"|MASTER_(ADDR|PORT)|INVOCATION_ID|JOURNAL_STREAM|SYSTEMD_EXEC_PID"
 )
 # Whether a worker is running what the script sent to set it up.
 is_set_up = ContextVar("oarnight_is_set_up", default=False)

@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import count
 
+import psutil
+
 from dask_oarnight import observer
 from dask_oarnight.observer.records import ABSENT, Kind, Record, Ring
 from dask_oarnight.saving.dependencies import stamps
@@ -22,6 +24,7 @@ _OUTSIDE_TAG = 1
 _PERIOD = 0.1
 # Only so that a script that walks a whole file system does not fill the memory.
 _MOST_FILES = 2_000_000
+LEAVES_A_PROCESS = "it leaves a process running"
 _TOO_MANY = "it touches files faster, or more of them, than can be recorded"
 # The C library, and GPUs' drivers, talk to these for any program.
 _SYSTEM_SOCKETS = (
@@ -146,6 +149,17 @@ def _normal(path: str) -> str:
     before, dots, rest = f"{path}/".rpartition("/../")
     start = observer.hushed(os.path.realpath)(before + dots) if dots else ""
     return os.path.normpath(f"{start}/{rest}".replace("//", "/"))
+
+
+@observer.hushed
+def is_at_work(pid: int) -> bool:
+    """Python's helper for shared memory and semaphores only waits."""
+    try:
+        process = psutil.Process(pid)
+        status, words = process.status(), process.cmdline()
+    except psutil.Error:
+        return False
+    return status != psutil.STATUS_ZOMBIE and "resource_tracker" not in " ".join(words)
 
 
 Owners = tuple[Watch, ...]
@@ -295,12 +309,15 @@ class _Sorter:
 
     def close(self, watch: Watch) -> None:
         """A child that lives on is no call's from now on."""
+        starting = {pid for pid, start in self._awaited.items() if watch in start.owners and is_at_work(pid)}
         for start in (*self._awaited.values(), *self._spawning):
             program = os.path.basename(start.program)
             # ctypes asks it for the system's libraries, as many packages are imported.
             if watch in start.owners and program != "ldconfig":
                 watch.blindness = f"it starts {program}, which is static, setuid, or has lost LD_PRELOAD"
             start.owners = tuple(other for other in start.owners if other is not watch)
+        if starting:  # It may only have had no time to report.
+            watch.blindness = LEAVES_A_PROCESS
         self._awaited = {pid: start for pid, start in self._awaited.items() if start.owners}
         self._spawning = [start for start in self._spawning if start.owners]
         for pid in watch.children:

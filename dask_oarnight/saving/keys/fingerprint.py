@@ -6,6 +6,7 @@ tag and the tokens of its parts. Changing this encoding orphans the results that
 
 import marshal
 import operator
+import os
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -14,9 +15,12 @@ from typing import Any
 
 from dask_oarnight.freezing import code, view
 from dask_oarnight.freezing.code import ATOMS
+from dask_oarnight.runs.worker_names import RANK
 from dask_oarnight.saving.keys.parts import Parts, Shape, text_in_key
 
 FUNCTION = "function"
+# Ranks make the same calls with other outcomes, and need not read a variable to do so.
+_RANK = os.environ.get(RANK)
 # This version writes equal values alike, however they are shared or interned.
 _MARSHAL = 2
 # How a second meeting with an object is written: as the first was, or by reference.
@@ -88,6 +92,8 @@ class Fingerprint:
             tokens[f"argument {position}"] = self._token(value, shared)
         for name, value in self._kwargs.items():
             tokens[f"argument {name}="] = self._token(value, shared)
+        if _RANK:
+            tokens["rank"] = _RANK
         ordered = list(tokens.items())
         apart: dict[str, object] = {}
         while parts.has_pending():
