@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, cast
 
-from dask_oarnight.booking import chains, script_options
+from dask_oarnight.booking import chains
 from dask_oarnight.booking.submission import LocalSubmission, refuse_inside_a_run
+from dask_oarnight.checks import script_options
 from dask_oarnight.errors import BadInput
 from dask_oarnight.freezing.functions.call import frozen_call
 from dask_oarnight.freezing.program import Program

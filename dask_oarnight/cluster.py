@@ -22,25 +22,22 @@ from distributed.deploy.spec import ProcessInterface, SpecCluster
 from distributed.utils import Logs, NoOpAwaitable
 
 from dask_oarnight import by_day, dask_internals, text
-from dask_oarnight.booking import preflight
 from dask_oarnight.booking.booker import job_name
-from dask_oarnight.booking.submission import Preview
-from dask_oarnight.booking.window_finder import WindowSummary
+from dask_oarnight.checks import preflight
 from dask_oarnight.errors import BadInput, OARNightError, Refused, without_inner_frames
 from dask_oarnight.freezing.program import Program
 from dask_oarnight.night.agent.sizing import Target, workers_for
-from dask_oarnight.night.common.messages import Scale, WorkerSizes
 from dask_oarnight.night.common.plan import LOOPBACK
 from dask_oarnight.night.context import Session, session
 from dask_oarnight.night.script import attach
 from dask_oarnight.night.script.stand_ins import NodeJob, SchedulerStandIn
-from dask_oarnight.options.request import Request
 from dask_oarnight.run import Run
 from dask_oarnight.runs import launcher
 from dask_oarnight.runs.events import Changed
-from dask_oarnight.runs.tls import dask_security
 from dask_oarnight.runs.worker_names import node_of
 from dask_oarnight.sites import dispatch
+from dask_oarnight.transport.messages import Scale, WorkerSizes
+from dask_oarnight.transport.tls import dask_security
 
 # Importing dask-jobqueue makes Ctrl-C exit with status 0, which would pass for success.
 _on_interrupt = signal.getsignal(signal.SIGINT)
@@ -52,6 +49,7 @@ with suppress(ValueError, TypeError):  # Not the main thread, or a handler that 
     signal.signal(signal.SIGINT, _on_interrupt)
 
 _NO_SCHEDULER = "A dry run has no scheduler. Leave dry_run out, or rehearse with backend='local'."
+_NO_DASK = "This run has no Dask, so it has no scheduler or workers. current_run().nodes lists its nodes."
 # These shape the object in this process, and are no part of the booking.
 _PROCESS_ARGUMENTS = {"loop": None, "asynchronous": False, "silence_logs": "error"}
 
@@ -118,30 +116,27 @@ class OARNightCluster(JobQueueCluster):
     """
 
     job_cls = OARNightJob
-    _preview: Preview | None = None
-    _lacks_dask = False
     # The workers that are wanted. None: all.
     _plan: list[str] | None = None
+
+    def __new__(cls, *args: Any, **options: Any) -> "OARNightCluster":
+        own = session()
+        return object.__new__(cls if own and own.folder.request.dask else _unstarted(cls))
 
     @without_inner_frames
     def __init__(self, n_workers: int | None = None, **options: Any) -> None:
         self.status = Status.closed
-        options["n_workers"] = n_workers
-        own = session()
-        if own is None:
-            with by_day.noting_refusal(sys.argv[0], options):
-                self._book_or_preview(
-                    _booking_options(self.job_cls, options), bool(options.get("asynchronous"))
-                )
-            return
-        self._session = own
+        self._set_up(options | {"n_workers": n_workers})
+
+    def _join(self, own: Session, options: dict[str, Any]) -> None:
+        self._session, self._job_id = own, own.job_id
         self.shared_temp_directory = own.folder.request.shared_temp_directory
-        self._job_id = own.job_id
-        self._scaling = asyncio.Lock()
         self._warn_of_other_options(options)
-        if not own.folder.request.dask:
-            self._stand_without_dask(own, bool(options.get("asynchronous")))
-            return
+
+    def _set_up(self, options: dict[str, Any]) -> None:
+        own = cast(Session, session())
+        self._join(own, options)
+        self._scaling = asyncio.Lock()
         arguments = {name: options.get(name, default) for name, default in _PROCESS_ARGUMENTS.items()}
         # JobQueueCluster's constructor would prepare a scheduler of its own and a job per worker.
         SpecCluster.__init__(
@@ -157,39 +152,6 @@ class OARNightCluster(JobQueueCluster):
 
     def _scheduler_spec(self, own: Session | None) -> dict[str, Any]:
         return {"cls": SchedulerStandIn, "options": {"own": own, "identity": lambda: self.scheduler_info}}
-
-    def _book_or_preview(self, resolved: config.Resolved, asynchronous: bool) -> None:
-        request = resolved.request
-        if not request.dry_run:
-            sys.exit(by_day.carry_out(dispatch.apply(resolved, Program.running(), is_running=True))[1])
-        program = Program.for_preview()
-        submission = dispatch.apply(resolved, program, is_running=True)
-        self._preview = submission.preview()
-        self._job_name = job_name(request.job_name or request.name or program.stem, submission.run_id, 1)
-        self._stay_unstarted(request.name or program.stem, request, asynchronous)
-
-    def _stand_without_dask(self, own: Session, asynchronous: bool) -> None:
-        """Like a dry run's, this object only lets the script get past its constructor."""
-        self._job_name = self.job_name
-        self._preview = Preview(cast(WindowSummary, {}), self.job_header, self.job_script(), "")
-        self._lacks_dask = True
-        self._stay_unstarted(own.folder.record.name, own.folder.request, asynchronous)
-
-    def _refuse_without_dask(self) -> None:
-        if self._lacks_dask:
-            raise Refused(
-                "This run has no Dask, so it has no scheduler or workers. current_run().nodes lists its nodes."
-            )
-
-    def _stay_unstarted(self, name: str, request: Request, asynchronous: bool) -> None:
-        """All of a cluster's attributes, with no thread, socket or worker behind them."""
-        Cluster.__init__(self, name=name)
-        self.status, self._is_asynchronous = Status.closed, asynchronous
-        self.scheduler_spec, self.new_spec = self._scheduler_spec(None), {"cls": OARNightJob, "options": {}}
-        self.scheduler = SchedulerStandIn(**self.scheduler_spec["options"])
-        self.security, self.shared_temp_directory = Security(), request.shared_temp_directory
-        self.shutdown_on_close = self.shutdown_scheduler = False
-        dask_internals.name_unstarted_cluster(self)
 
     @classmethod
     @without_inner_frames
@@ -225,39 +187,16 @@ class OARNightCluster(JobQueueCluster):
 
     @property
     def job_header(self) -> str:
-        if self._preview:
-            return self._preview.job_header
         return f"# job {self._job_id}"
 
     def job_script(self) -> str:
         """What is, or would be, submitted."""
-        if self._preview:
-            return self._preview.job_script()
         command = launcher.command(self._session.folder.launcher, "supervise", self._session.attempt)
         return f"{self.job_header}\nexec {text.shell_line(command)}\n"
 
     @property
     def job_name(self) -> str:
-        if self._preview:
-            return self._job_name
         return str(self._session.folder.history().attempt(self._session.attempt).job_name)
-
-    @property
-    def loop(self) -> Any:
-        return None if self._preview else super().loop
-
-    @property
-    def asynchronous(self) -> bool:
-        return self._is_asynchronous if self._preview else bool(super().asynchronous)
-
-    def sync(self, func: Any, *args: Any, **options: Any) -> Any:
-        self._refuse_without_dask()
-        if self._preview:
-            raise Refused(_NO_SCHEDULER)
-        return super().sync(func, *args, **options)
-
-    def get_logs(self, cluster: bool = True, scheduler: bool = True, workers: bool = True) -> Any:
-        return self._done(Logs()) if self._preview else super().get_logs(cluster, scheduler, workers)
 
     def _done(self, value: object = None) -> Any:
         """The result of a call that has nothing to wait for."""
@@ -289,13 +228,6 @@ class OARNightCluster(JobQueueCluster):
         await self.scale_down([node])
 
     @property
-    def scheduler_address(self) -> str:
-        self._refuse_without_dask()
-        if self._preview:
-            raise Refused(_NO_SCHEDULER)
-        return str(super().scheduler_address)
-
-    @property
     def dashboard_link(self) -> str:
         """On the control node. From elsewhere, use ``oarnight dashboard``."""
         dashboard = self.scheduler.roster.dashboard
@@ -316,9 +248,8 @@ class OARNightCluster(JobQueueCluster):
         self, n: int | None = None, jobs: int = 0, memory: str | None = None, cores: int | None = None
     ) -> Any:
         """Use ``n`` workers, ``jobs`` nodes, or enough workers for ``memory`` or ``cores``, of those granted."""
-        self._refuse_without_dask()
         # Closing scales to zero, but here it only detaches.
-        if not self._preview and self.status not in (Status.closing, Status.closed):
+        if self.status not in (Status.closing, Status.closed):
             granted = self._granted()
             kept = self.plan if n is not None else set()
             order = sorted(granted, key=lambda name: name not in kept)
@@ -343,9 +274,8 @@ class OARNightCluster(JobQueueCluster):
     async def scale_down(self, workers: Iterable[str]) -> None:
         """Stop those workers, or the workers of those nodes."""
         leaving = set(workers)
-        if not self._preview:
-            kept = [name for name in self.plan if leaving.isdisjoint((name, node_of(name)))]
-            self._replan(sorted(kept), self._granted())
+        kept = [name for name in self.plan if leaving.isdisjoint((name, node_of(name)))]
+        self._replan(sorted(kept), self._granted())
 
     def _replan(self, names: list[str], granted: WorkerSizes) -> None:
         # None also takes in the nodes that are late.
@@ -367,9 +297,6 @@ class OARNightCluster(JobQueueCluster):
         self, *args: Any, minimum: float = 0, maximum: float = math.inf, **options: Any
     ) -> Adaptive | None:
         """Follow the load, within the granted nodes. The nodes stay booked either way."""
-        self._refuse_without_dask()
-        if self._preview:
-            return None
         granted = self._granted()
         least, most = (
             {unit: options.pop(f"{bound}_{unit}", None) for unit in ("jobs", "memory", "cores")}
@@ -386,38 +313,123 @@ class OARNightCluster(JobQueueCluster):
 
     def wait_for_workers(self, n_workers: int, timeout: float | None = None) -> Any:
         """Wait for that many workers; if fewer were granted, warn and wait for those."""
-        self._refuse_without_dask()
-        if self._preview:
-            return self._done()
         return self.sync(attach.wait_for_workers, self._session, n_workers, timeout)
 
     def close(self, timeout: float | None = None) -> Any:
         """Detach. The workers stay until the script ends, and a later constructor attaches again."""
-        return self._done() if self._preview else super().close(timeout)
-
-    def __enter__(self) -> "OARNightCluster":
-        return self if self._preview else cast(OARNightCluster, super().__enter__())
+        return super().close(timeout)
 
     def __await__(self) -> Generator[Any, Any, "OARNightCluster"]:
-        if not self._preview:
-            yield from super().__await__()
-            # Each new Client awaits its cluster too.
-            yield from attach.prepare_client(self._session).__await__()
+        yield from super().__await__()
+        # Each new Client awaits its cluster too.
+        yield from attach.prepare_client(self._session).__await__()
         return self
-
-    async def __aenter__(self) -> Any:
-        return self if self._preview else await super().__aenter__()
-
-    async def __aexit__(self, *error: object) -> None:
-        if not self._preview:
-            await super().__aexit__(*error)
-
-    def __repr__(self) -> str:
-        if self._lacks_dask:
-            return f"OARNightCluster(job {self._job_id}, no Dask)"
-        return (
-            f"OARNightCluster(dry run: {self._preview.summary})" if self._preview else str(super().__repr__())
-        )
 
     def _ipython_display_(self, **options: Any) -> None:
         print(repr(self))
+
+
+class UnstartedCluster(OARNightCluster):
+    """What the constructor makes where there is no scheduler: by day, and in a run with no Dask.
+
+    It has all of a cluster's attributes, with no thread, socket or worker behind them.
+    """
+
+    loop = None
+
+    def _set_up(self, options: dict[str, Any]) -> None:
+        self._is_asynchronous = bool(options.get("asynchronous"))
+        if own := session():
+            self._join(own, options)
+            self._job_header, self._job_name = super().job_header, super().job_name
+            self._job_script = super().job_script()
+            self._summary, name = f"job {own.job_id}, no Dask", own.folder.record.name
+        else:
+            with by_day.noting_refusal(sys.argv[0], options):
+                name = self._book_or_preview(_booking_options(self.job_cls, options))
+        Cluster.__init__(self, name=name)
+        self.status, self.security = Status.closed, Security()
+        self.scheduler_spec, self.new_spec = self._scheduler_spec(None), {"cls": OARNightJob, "options": {}}
+        self.scheduler = SchedulerStandIn(**self.scheduler_spec["options"])
+        self.shutdown_on_close = self.shutdown_scheduler = False
+        dask_internals.name_unstarted_cluster(self)
+
+    def _book_or_preview(self, resolved: config.Resolved) -> str:
+        """Returns the run's name, unless it books and exits."""
+        request = resolved.request
+        if not request.dry_run:
+            sys.exit(by_day.carry_out(dispatch.apply(resolved, Program.running(), is_running=True))[1])
+        program = Program.for_preview()
+        submission, name = dispatch.apply(resolved, program, is_running=True), request.name or program.stem
+        preview = submission.preview()
+        self._job_header, self._job_script = preview.job_header, preview.job_script()
+        self._job_name = job_name(request.job_name or name, submission.run_id, 1)
+        self._summary, self.shared_temp_directory = (
+            f"dry run: {preview.summary}",
+            request.shared_temp_directory,
+        )
+        return name
+
+    @property
+    def job_header(self) -> str:
+        return self._job_header
+
+    def job_script(self) -> str:
+        return self._job_script
+
+    @property
+    def job_name(self) -> str:
+        return self._job_name
+
+    @property
+    def asynchronous(self) -> bool:
+        return self._is_asynchronous
+
+    @property
+    def scheduler_address(self) -> str:
+        raise Refused(_NO_DASK if session() else _NO_SCHEDULER)
+
+    def sync(self, *args: Any, **options: Any) -> Any:
+        return self.scheduler_address
+
+    def get_logs(self, *args: Any, **options: Any) -> Any:
+        return self._done(Logs())
+
+    def scale(self, *args: Any, **options: Any) -> Any:
+        """A dry run lets the script go on. A run with no Dask must not seem to have workers."""
+        if session():
+            raise Refused(_NO_DASK)
+        return self._done()
+
+    scale_up = wait_for_workers = scale
+
+    def adapt(self, *args: Any, **options: Any) -> None:
+        self.scale()
+
+    async def scale_down(self, workers: Iterable[str]) -> None:
+        pass
+
+    def close(self, timeout: float | None = None) -> Any:
+        return self._done()
+
+    def __enter__(self) -> "UnstartedCluster":
+        return self
+
+    def __await__(self) -> Generator[Any, Any, "UnstartedCluster"]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> "UnstartedCluster":
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        return f"OARNightCluster({self._summary})"
+
+
+def _unstarted(cls: type[OARNightCluster]) -> type[OARNightCluster]:
+    """A user's subclass keeps its own methods, in front of those."""
+    if issubclass(cls, UnstartedCluster):
+        return cls
+    return UnstartedCluster if cls is OARNightCluster else type(cls.__name__, (cls, UnstartedCluster), {})

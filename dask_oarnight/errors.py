@@ -1,7 +1,8 @@
 """The errors that we raise on purpose. Each message names the cause and the way out."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
@@ -68,3 +69,31 @@ def without_inner_frames(function: Callable[_Arguments, _Result]) -> Callable[_A
             raise error.with_traceback(None) from None
 
     return call
+
+
+class Complaints:
+    """True once it holds any."""
+
+    def __init__(self) -> None:
+        self._errors: list[BadInput | Refused] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._errors)
+
+    def add(self, error: BadInput | Refused) -> None:
+        self._errors.append(error)
+
+    @contextmanager
+    def gathering(self) -> Iterator[None]:
+        try:
+            yield
+        except (BadInput, Refused) as error:
+            self.add(error)
+
+    def raise_any(self) -> None:
+        """As an error of the first one's kind, with a line for each."""
+        if len(self._errors) == 1:
+            raise self._errors[0]
+        if self._errors:
+            lines = dict.fromkeys(line for error in self._errors for line in str(error).split("\n"))
+            raise type(self._errors[0])("\n".join(lines))

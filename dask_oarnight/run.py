@@ -20,9 +20,9 @@ from dask_oarnight.runs import folder as folders
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.next_step import is_in_backlog
 from dask_oarnight.runs.states import LIVE, Status
-from dask_oarnight.runs.tls import dask_security
 from dask_oarnight.sites.catalog import open_run, refresh_all
 from dask_oarnight.tracking.state import RunState
+from dask_oarnight.transport.tls import dask_security
 
 if TYPE_CHECKING:
     from distributed import Client

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from support.site import until
 
-from dask_oarnight.runs import tls
+from dask_oarnight.transport import tls
 
 
 @pytest.mark.meets_dependencies

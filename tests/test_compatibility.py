@@ -12,7 +12,7 @@ import dask_oarnight
 from dask_oarnight.cli import main
 from dask_oarnight.night.context import CurrentRun
 from dask_oarnight.options.request import OPTIONS
-from dask_oarnight.runs import tls
+from dask_oarnight.transport import tls
 
 PINNED_OPTIONS = """
     reservation nodes walltime cores memory processes cluster properties gpus job_types subnets queue project backend

@@ -11,8 +11,7 @@ import pytest
 from support.site import until
 from support.training import check_recipe
 
-from dask_oarnight.night.agent import gpu_check
-from dask_oarnight.night.common.gpus import Gpu
+from dask_oarnight.gpus import Gpu, gpu_check
 from dask_oarnight.saving.store.results import ResultUnpickler
 
 pytestmark = [

@@ -16,7 +16,7 @@ from dask_oarnight.backends.base import CANCEL_SIGNAL, Allocation, Backend, Job,
 from dask_oarnight.errors import BackendDown
 from dask_oarnight.options.request import Request
 from dask_oarnight.planning.calendar import Period
-from dask_oarnight.planning.slots import Availability, Host
+from dask_oarnight.planning.slots import Availability, NodeSchedule
 from dask_oarnight.runs import files
 from dask_oarnight.runs.paths import StatePaths
 from dask_oarnight.runs.states import Status
@@ -62,7 +62,11 @@ class LocalBackend(Backend):
     def availability(self, request: Request, period: Period, excluded: Collection[str]) -> Availability:
         sizes = request.nodes.by_cluster or ((request.cluster or "local", request.nodes.least),)
         return Availability(
-            [Host(f"{name}-{n}", name, [[]]) for name, size in sizes for n in range(min(size, _MOST_NODES))]
+            [
+                NodeSchedule(f"{name}-{n}", name, [[]])
+                for name, size in sizes
+                for n in range(min(size, _MOST_NODES))
+            ]
         )
 
     def header(self, submission: Submission) -> str:

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from dask_oarnight import text
 from dask_oarnight.backends.base import Backend, Submission, booked_cores
-from dask_oarnight.errors import BackendDown, Refused
-from dask_oarnight.options.complaints import Complaints
+from dask_oarnight.errors import BackendDown, Complaints, Refused
 from dask_oarnight.options.request import Request
-from dask_oarnight.planning.slots import Availability, Host
+from dask_oarnight.planning.slots import Availability, NodeSchedule
 
 Option = tuple[str, ...]
 
@@ -70,7 +69,7 @@ class QueueingBackend(Backend):
         """Other jobs' limits say little about when they will end, so no node is taken to be booked."""
         usable = without(machines, excluded)
         return Availability(
-            [Host(machine.name, "", [[]], machine.cores) for machine in usable],
+            [NodeSchedule(machine.name, "", [[]], machine.cores) for machine in usable],
             cluster_cores={"": sum(machine.cores for machine in usable)},
             blind=f"{self.title} does not say when nodes will be free",
         )

@@ -25,7 +25,7 @@ from dask_oarnight.errors import BackendDown, NoRoom, Refused
 from dask_oarnight.planning.calendar import MORNING_MARGIN
 from dask_oarnight.planning.durations import HOUR
 from dask_oarnight.planning.reservation import When, parse_reservation
-from dask_oarnight.runs import launcher, predecessors
+from dask_oarnight.runs import launcher
 from dask_oarnight.runs.events import (
     Changed,
     ClusterChosen,
@@ -42,6 +42,7 @@ from dask_oarnight.runs.journal import Journal, set_room_aside
 from dask_oarnight.runs.next_step import next_try
 from dask_oarnight.runs.paths import RunPaths
 from dask_oarnight.runs.states import Status
+from dask_oarnight.tracking import predecessors
 from dask_oarnight.tracking.onlooker import Onlooker
 from dask_oarnight.tracking.refresh import adopt
 from dask_oarnight.tracking.state import RunState

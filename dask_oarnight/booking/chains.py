@@ -12,14 +12,14 @@ from dask_oarnight.booking import strays
 from dask_oarnight.booking.booker import Booker
 from dask_oarnight.booking.giving_back import give_back
 from dask_oarnight.errors import BadInput, DamagedRun, OARNightError, Refused
-from dask_oarnight.runs import predecessors
 from dask_oarnight.runs.events import Booked, Cancelled, JobTerms, Vanished, Withdrawn
 from dask_oarnight.runs.folder import RunFolder, find, own_runs
 from dask_oarnight.runs.history import History
 from dask_oarnight.runs.paths import StatePaths
-from dask_oarnight.runs.predecessors import Predecessor, Stage
 from dask_oarnight.runs.states import LIVE, Status
+from dask_oarnight.tracking import predecessors
 from dask_oarnight.tracking.onlooker import Onlooker, backend_of
+from dask_oarnight.tracking.predecessors import Predecessor, Stage
 from dask_oarnight.tracking.refresh import refresh_status
 
 _LONGEST_WAIT_IN_JOB = 300

@@ -10,10 +10,11 @@ from dask_oarnight.errors import OARNightError
 from dask_oarnight.freezing import snapshot
 from dask_oarnight.freezing.program import Program
 from dask_oarnight.options.request import Request
-from dask_oarnight.runs import files, launcher, tls
+from dask_oarnight.runs import files, launcher
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.paths import RunPaths, StatePaths
 from dask_oarnight.runs.record import RunRecord
+from dask_oarnight.transport import tls
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Tells the user that a job started, stalled, is held or ended. A failure here never harms the run."""
 
-import logging
 import os
 import subprocess
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from typing import Any
 from dask_oarnight import text
 from dask_oarnight.booking import triggers
 from dask_oarnight.booking.what_next import WorkLeft, next_line
+from dask_oarnight.checks.preflight import apprise_for
 from dask_oarnight.runs import files
 from dask_oarnight.runs.attempt import Attempt
 from dask_oarnight.runs.folder import RunFolder
@@ -17,15 +17,6 @@ from dask_oarnight.runs.states import Status
 from dask_oarnight.tracking.state import command_for
 
 _TIMEOUT = 20
-
-
-def apprise_for(url: str) -> Any:
-    """An Apprise object for the URL; it is false if the URL is not understood."""
-    import apprise
-
-    # Its messages quote the URL, tokens included.
-    logging.getLogger("apprise").disabled = True
-    return apprise.Apprise(url)
 
 
 @dataclass(frozen=True)

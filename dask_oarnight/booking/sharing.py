@@ -9,13 +9,13 @@ from dask_oarnight.errors import DamagedRun
 from dask_oarnight.options.request import Request
 from dask_oarnight.planning.durations import HOUR, MINUTE
 from dask_oarnight.planning.reservation import When
-from dask_oarnight.runs import predecessors
 from dask_oarnight.runs.events import Booked, WholeJob
 from dask_oarnight.runs.folder import RunFolder, own_runs
 from dask_oarnight.runs.history import History
 from dask_oarnight.runs.next_step import is_in_backlog
-from dask_oarnight.runs.predecessors import Predecessor
 from dask_oarnight.runs.states import Status
+from dask_oarnight.tracking import predecessors
+from dask_oarnight.tracking.predecessors import Predecessor
 
 # What a job was granted, or is charged to, under these options cannot be checked afterwards.
 _MUST_BE_EQUAL = ("queue", "project", "resource_spec", "job_types", "job_extra_directives", "subnets")

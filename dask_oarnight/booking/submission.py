@@ -11,19 +11,11 @@ from pathlib import Path
 
 from dask_oarnight import __version__, backends, text
 from dask_oarnight.backends.base import Backend, HeldJob
-from dask_oarnight.booking import (
-    borrowing,
-    chains,
-    code_check,
-    creation,
-    dask_settings,
-    launch_checks,
-    preflight,
-    sharing,
-)
+from dask_oarnight.booking import borrowing, chains, creation, sharing
 from dask_oarnight.booking.booker import Booker, job_for
 from dask_oarnight.booking.receipt import about_neighbours, receipt, record_mistakes
 from dask_oarnight.booking.window_finder import WindowFinder, WindowSummary
+from dask_oarnight.checks import code_check, dask_settings, launch_checks, preflight
 from dask_oarnight.errors import BackendDown, BadInput, OARNightError, Refused
 from dask_oarnight.freezing.program import Program
 from dask_oarnight.options import config, variables

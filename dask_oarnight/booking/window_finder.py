@@ -16,9 +16,9 @@ from dask_oarnight.planning.picture import free_nodes
 from dask_oarnight.planning.planner import Planner, Wish
 from dask_oarnight.planning.policy import load_policy
 from dask_oarnight.planning.reservation import SEARCH_HORIZON, Span, When, parse_reservation
-from dask_oarnight.planning.slots import Availability, Demand, Host, Search, Slot
-from dask_oarnight.runs import predecessors
+from dask_oarnight.planning.slots import Availability, Demand, NodeSchedule, Search, Slot
 from dask_oarnight.runs.bad_nodes import BadNodes
+from dask_oarnight.tracking import predecessors
 
 # A start that has passed when the scheduler sees it moves, and the end with it.
 _SLIP = 20
@@ -146,7 +146,7 @@ class WindowFinder:
             self.availability = self.backend.availability(self.request, period, excluded)
         except BackendDown as error:
             hosts = [
-                Host(f"{demand.cluster}-{number}", demand.cluster or "", [[]])
+                NodeSchedule(f"{demand.cluster}-{number}", demand.cluster or "", [[]])
                 for demand in self._demands(None)
                 for number in range(demand.most or demand.least)
             ]

@@ -14,15 +14,16 @@ from typing import BinaryIO
 
 from distributed import get_worker
 
-from dask_oarnight import processes
+from dask_oarnight import machine_faults, processes
 from dask_oarnight.campaigns import guard
 from dask_oarnight.errors import OARNightError
 from dask_oarnight.freezing import view
-from dask_oarnight.night.common import machine_faults, memory, messages
-from dask_oarnight.night.common.gpus import CORES, THREAD_POOLS
+from dask_oarnight.gpus import CORES, THREAD_POOLS
+from dask_oarnight.night.common import memory
 from dask_oarnight.night.context import Session, session
 from dask_oarnight.runs import files
 from dask_oarnight.runs.worker_names import node_of
+from dask_oarnight.transport import messages
 
 # When a whole job is killed, its processes go one by one. One that goes first has not failed.
 _KILL_SPREAD = 2
@@ -72,7 +73,7 @@ _orphan_killer = _OrphanKiller()
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TryResult:
     """How one try ended."""
 
     # Negative for a signal, as in subprocess.
@@ -124,7 +125,7 @@ class Execution:
                     _orphan_killer.tell(b"+", leader)
                 processes.signal_trees(self._sessions, signal.SIGTERM)
 
-    def run(self, command: Sequence[str], output: str, variables: Mapping[str, str]) -> Outcome:
+    def run(self, command: Sequence[str], output: str, variables: Mapping[str, str]) -> TryResult:
         """``output`` is the path of its two files, without ``.out`` and ``.err``."""
         cores = str((self._own.folder.record.task_size or (1, 0))[0])
         # A worker holds these at 1, unless the user chose otherwise.
@@ -140,7 +141,7 @@ class Execution:
         _orphan_killer.start()
         with _fresh(f"{output}.out") as stdout, _fresh(f"{output}.err") as stderr, self._lock:
             if self.too_late:
-                return Outcome(-signal.SIGTERM, 0, stopped=True)
+                return TryResult(-signal.SIGTERM, 0, stopped=True)
             began, kills = time.monotonic(), memory.kills()
             self._process = process = subprocess.Popen(
                 command,
@@ -168,8 +169,8 @@ class Execution:
             words = f"Command {os.path.basename(output)}, on {own_node()}, {killed}"
             with suppress(OARNightError):  # The job is ending.
                 self._own.tell(messages.OutOfMemory(words))
-            return Outcome(code, duration, stopped, is_out_of_memory=True)
-        return Outcome(code, duration, stopped, timed_out)
+            return TryResult(code, duration, stopped, is_out_of_memory=True)
+        return TryResult(code, duration, stopped, timed_out)
 
     def _overruns(self, process: "subprocess.Popen[bytes]") -> bool:
         """Wait for the process, and kill it with all that it has started if it passes ``task_timeout``."""

@@ -22,6 +22,7 @@ from dask_oarnight.cli.common import (
     warn,
 )
 from dask_oarnight.control.actions import Resumption
+from dask_oarnight.control.interface import RunControl
 from dask_oarnight.control.revision import FIXED, Revision
 from dask_oarnight.errors import BadInput, JobAtStake, Refused
 from dask_oarnight.planning.calendar import named_zone
@@ -31,7 +32,6 @@ from dask_oarnight.runs.folder import RunFolder, newest_first
 from dask_oarnight.runs.states import CUT_SHORT, LIVE, Status
 from dask_oarnight.sites import spreading
 from dask_oarnight.sites.catalog import cancel_all, open_run, refresh_all
-from dask_oarnight.sites.interface import RunControl
 from dask_oarnight.tracking.state import RunState, command_for
 
 _keep_option = click.option(

@@ -10,8 +10,9 @@ import click
 from click.core import ParameterSource
 
 from dask_oarnight import text
-from dask_oarnight.booking import chains, preflight, script_options
+from dask_oarnight.booking import chains
 from dask_oarnight.booking.submission import LocalSubmission, open_finder
+from dask_oarnight.checks import preflight, script_options
 from dask_oarnight.cli.common import command, json_option, print_json, request_options, say, warn
 from dask_oarnight.errors import NoRoom
 from dask_oarnight.freezing.program import Program

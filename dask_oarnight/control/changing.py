@@ -7,9 +7,10 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from dask_oarnight import text
 from dask_oarnight.backends.base import Busy, NotSent, OverLimit, Window
-from dask_oarnight.booking import backlog, giving_back, preflight, strays, triggers
+from dask_oarnight.booking import backlog, giving_back, strays, triggers
 from dask_oarnight.booking.booker import Booker
 from dask_oarnight.booking.window_finder import WindowFinder
+from dask_oarnight.checks import preflight
 from dask_oarnight.control.revision import Revised, Revision
 from dask_oarnight.errors import BackendDown, BadInput, DamagedRun, JobAtStake, OARNightError, Refused
 from dask_oarnight.runs import claims, files

@@ -15,9 +15,10 @@ from pathlib import Path
 import psutil
 
 from dask_oarnight import backends, text
-from dask_oarnight.booking import launch_checks, triggers
+from dask_oarnight.booking import triggers
 from dask_oarnight.booking.submission import open_finder
 from dask_oarnight.booking.window_finder import WindowFinder
+from dask_oarnight.checks import launch_checks
 from dask_oarnight.errors import BackendDown, DamagedRun, OARNightError
 from dask_oarnight.observer import building
 from dask_oarnight.options import config

@@ -5,8 +5,8 @@ import shutil
 from dataclasses import dataclass
 
 from dask_oarnight import text
-from dask_oarnight.booking import code_check, launch_checks, preflight
 from dask_oarnight.booking.receipt import record_mistakes
+from dask_oarnight.checks import code_check, launch_checks, preflight
 from dask_oarnight.errors import OARNightError, Refused
 from dask_oarnight.freezing import frozen_data, snapshot
 from dask_oarnight.freezing.program import Program

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dask_oarnight import text
-from dask_oarnight.booking import launch_checks, preflight
 from dask_oarnight.booking.window_finder import WindowFinder
+from dask_oarnight.checks import launch_checks, preflight
 from dask_oarnight.errors import BadInput
 from dask_oarnight.freezing import snapshot
 from dask_oarnight.freezing.selection import settings_at_hand

@@ -30,6 +30,8 @@ _CONNECT_TIMEOUT = "Timed out trying to connect"
 _TAKE_WORKERS = ("broadcast", "scatter", "replicate", "rebalance", "retire_workers", "ncores", "has_what")
 _FIRE_AND_FORGET = "fire-and-forget"
 _TASK_RUNNER = "dask._task_spec"
+_SETTINGS = "DASK_INTERNAL_INHERIT_CONFIG"
+_LOST_TASKS = "processing-tasks"
 
 
 def _check(is_there: object, loss: str) -> bool:
@@ -49,6 +51,28 @@ def _mentions(function: Any, word: str) -> bool:
     """Whether the function's code has it in a name or a string."""
     code = getattr(inspect.unwrap(function), "__code__", None)
     return code is not None and any(word in str(part) for part in (*code.co_names, *code.co_consts))
+
+
+def probe() -> None:
+    """Warn of the parts whose absence would raise nothing where they are used. The scheduler does, once."""
+    import dask.config
+    from distributed import Scheduler, SpecCluster, comm
+
+    _check(
+        _mentions(comm.connect, _CONNECT_TIMEOUT), "a worker that times out twice as it connects is given up"
+    )
+    _check(
+        _mentions(dask.config.collect_env, _SETTINGS), "a worker's command does not get the script's settings"
+    )
+    _check(_TASK_RUNNER in sys.modules, "checkpointed saves fewer results")
+    _check(
+        _mentions(Scheduler.remove_worker, _LOST_TASKS),
+        "a task whose worker died may be tried on the same node",
+    )
+    _check(
+        _mentions(getattr(SpecCluster, "_new_worker_name", None), "_name"),
+        "a dry run's new_worker_spec() may fail",
+    )
 
 
 def can_read_graphs() -> bool:
@@ -90,9 +114,6 @@ def limit_worker_start(nanny: "Nanny", seconds: float) -> None:
 
 def is_connect_timeout(error: Exception) -> bool:
     """Only its wording tells it from another ``OSError``."""
-    from distributed.comm import connect
-
-    _check(_mentions(connect, _CONNECT_TIMEOUT), "a worker that times out twice as it connects is given up")
     return _CONNECT_TIMEOUT in str(error)
 
 
@@ -100,9 +121,7 @@ def settings_as_environment() -> dict[str, str]:
     """Variables that give a new process the Dask settings of this one."""
     import dask.config
 
-    name = "DASK_INTERNAL_INHERIT_CONFIG"
-    _check(_mentions(dask.config.collect_env, name), "a worker's command does not get the script's settings")
-    return {name: dask.config.serialize(dask.config.config)}
+    return {_SETTINGS: dask.config.serialize(dask.config.config)}
 
 
 # In a worker.
@@ -151,11 +170,6 @@ def add_handlers(worker: "Worker", handlers: dict[str, Callable[..., object]]) -
     """Let the worker answer ops of ours."""
     if _check(_has(worker, "handlers"), "tasks do not hear of the clean stop"):
         worker.handlers.update(handlers)
-
-
-def check_calls_can_be_traced(worker: "Worker") -> None:
-    """The next function cannot tell a changed Dask from a plain "no"."""
-    _check(_TASK_RUNNER in sys.modules, "checkpointed saves fewer results")
 
 
 def is_whole_task(caller: types.FrameType) -> bool:
@@ -283,8 +297,6 @@ def retry_failures(
     is_there = stock and has_fields and _has(scheduler, "valid_workers")
     if not _check(is_there, "a failed task cannot be tried on another node"):
         return False
-    is_told = _mentions(scheduler.remove_worker, "processing-tasks")
-    _check(is_told, "a task whose worker died may be tried on the same node")
 
     held: set[asyncio.Future[None]] = set()
 
@@ -384,7 +396,7 @@ def removed_worker(topic: str, event: Any) -> "tuple[str, Iterable[Key]] | None"
     """If the event is a worker's removal: its address, and the tasks that it had if it died unexpectedly."""
     if topic != "all" or not isinstance(event, dict) or event.get("action") != "remove-worker":
         return None
-    return event.get("worker", ""), () if event.get("expected") else event.get("processing-tasks", ())
+    return event.get("worker", ""), () if event.get("expected") else event.get(_LOST_TASKS, ())
 
 
 # In the script.
@@ -424,6 +436,4 @@ def steady_quantiles() -> None:
 
 def name_unstarted_cluster(cluster: "SpecCluster") -> None:
     """Set what ``SpecCluster``'s constructor would have, had it been called."""
-    is_there = _mentions(getattr(cluster, "_new_worker_name", None), "_name")
-    _check(is_there, "a dry run's new_worker_spec() may fail")
     cluster._name, cluster._i = cluster.name, 0

@@ -37,7 +37,7 @@ class Constant(NamedTuple):
     value: Any
 
 
-class Call(NamedTuple):
+class Invocation(NamedTuple):
     """A function and its arguments, each of which can be taken apart in turn."""
 
     function: Callable[..., Any]
@@ -53,7 +53,7 @@ class Fused(NamedTuple):
     inputs: Mapping[Key, Any]
 
 
-def take_apart(part: Any) -> Reference | Constant | Call | Fused:
+def take_apart(part: Any) -> Reference | Constant | Invocation | Fused:
     """Raises for a kind of task that may hold more than can be seen."""
     if isinstance(part, TaskRef):
         return Reference(part.key)
@@ -67,11 +67,11 @@ def take_apart(part: Any) -> Reference | Constant | Call | Fused:
         tasks, output, names, *inputs = part.args
         return Fused(tasks, output, dict(zip(names, inputs, strict=True)))
     if type(part) is Task or isinstance(part, NestedContainer):
-        return Call(part.func, part.args, part.kwargs)
+        return Invocation(part.func, part.args, part.kwargs)
     barrier: Any = part
     if is_barrier(part):
         layout = {field.name: getattr(barrier.spec, field.name) for field in dataclasses.fields(barrier.spec)}
-        return Call(barrier.func, (*barrier.args, type(barrier.spec)), barrier.kwargs | layout)
+        return Invocation(barrier.func, (*barrier.args, type(barrier.spec)), barrier.kwargs | layout)
     raise TypeError(f"{type(part).__name__} is an unknown kind of task")
 
 
@@ -149,7 +149,7 @@ def is_lock(value: object) -> bool:
 # In the scheduler.
 
 
-class Submission(NamedTuple):
+class SentGraph(NamedTuple):
     """A graph that a client has sent."""
 
     graph: dict[Key, Spec]
@@ -174,7 +174,7 @@ _message: ContextVar[dict[str, Any] | None] = ContextVar("oarnight_graph_message
 
 def rewrite_graphs(
     scheduler: "Scheduler",
-    rewrite: Callable[[Submission], Rewritten | None],
+    rewrite: Callable[[SentGraph], Rewritten | None],
     afterwards: Callable[[str], None],
 ) -> bool:
     """Have each graph pass through ``rewrite``, in the thread where Dask builds it. Returns whether it can be done."""
@@ -219,7 +219,7 @@ def _rewriting(stock: Callable[..., Any]) -> Callable[..., Any]:
         wanted, order, actors = set(message["keys"]), message["internal_priority"], message.get("actors")
         actors = wanted if actors is True else actors or ()
         sender, stimulus_id = message["submitting_task"], message["stimulus_id"]
-        new = message["rewrite"](Submission(graph, wanted, order or {}, actors, sender, stimulus_id))
+        new = message["rewrite"](SentGraph(graph, wanted, order or {}, actors, sender, stimulus_id))
         if new is None:
             return built
         for by_key in (order or {}, *annotations.values()):

@@ -17,7 +17,7 @@ _READS_COPY, _IS_PROMISED, _IS_ADDED, _IS_FOLDER = 1, 2, 4, 8
 _HEADER, _ENTRY = struct.Struct("=II"), struct.Struct("=IIIIIIqq")
 
 
-class _Entry(NamedTuple):
+class _Redirection(NamedTuple):
     """A path, and what to read in its place."""
 
     path: str
@@ -34,7 +34,7 @@ def write(seen: View) -> Path | None:
     rows = [*changed, *sorted(entries, key=lambda entry: os.fsencode(os.path.basename(entry.path)))]
     texts = bytearray()
     # Position 0 stands for none.
-    rows.insert(len(changed), _Entry("", "", 0))
+    rows.insert(len(changed), _Redirection("", "", 0))
     table = bytearray(_HEADER.pack(len(changed), len(rows)))
     positions = {entry.path: position for position, entry in enumerate(rows)}
     for path, instead, flags in rows:
@@ -52,21 +52,23 @@ def write(seen: View) -> Path | None:
     return target
 
 
-def _entries(seen: View) -> Iterator[_Entry]:
+def _entries(seen: View) -> Iterator[_Redirection]:
     """Modules are left to the import hooks, which know them by their live paths."""
     for name in seen.files:
         if not name.endswith(".py"):
             is_promised = seen.in_freeze(name) and not seen.author(name)
             flags = _READS_COPY * seen.is_changed_by_a_person(name) | _IS_PROMISED * bool(is_promised)
-            yield _Entry(name, seen.tree + name, flags)
+            yield _Redirection(name, seen.tree + name, flags)
     for folder in filter(seen.in_freeze, list(seen.folders)):
-        yield _Entry(
+        yield _Redirection(
             folder, seen.tree + folder, _READS_COPY * seen.is_changed_by_a_person(folder) | _IS_FOLDER
         )
         for added in seen.corrections(folder)[0]:
-            yield _Entry(f"{folder}/{added}", f"{seen.tree}{folder}/{added}", _READS_COPY | _IS_ADDED)
+            yield _Redirection(f"{folder}/{added}", f"{seen.tree}{folder}/{added}", _READS_COPY | _IS_ADDED)
     for path, name in seen.other_names():
-        yield _Entry(path, seen.instead_of(name) or name, _READS_COPY | _IS_FOLDER * (name in seen.folders))
+        yield _Redirection(
+            path, seen.instead_of(name) or name, _READS_COPY | _IS_FOLDER * (name in seen.folders)
+        )
 
 
 def _state(path: str) -> tuple[int, int]:

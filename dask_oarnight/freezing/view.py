@@ -22,14 +22,14 @@ if TYPE_CHECKING:
     from dask_oarnight.freezing.authors import Author, Authors
 
 
-class _Thread(threading.local):
+class _Suspension(threading.local):
     is_suspended = False
 
 
 _INSTALLED = tuple(
     os.path.join(path, "") for path in (os.path.dirname(os.__file__), __file__.rsplit(os.sep, 2)[0])
 )
-thread = _Thread()
+thread = _Suspension()
 # The one that this process's imports and files go through.
 current: "View | None" = None
 

@@ -4,7 +4,8 @@ import resource
 import sys
 from contextlib import suppress
 
-from dask_oarnight.night.common import hook, process, reaper, warning
+from dask_oarnight.night import hook, reaper
+from dask_oarnight.night.common import process, warning
 from dask_oarnight.night.common.plan import Plan
 from dask_oarnight.runs.folder import RunFolder
 

@@ -21,7 +21,7 @@ from dask_oarnight.night.common.places import witness_of
 from dask_oarnight.night.context import Session, session
 from dask_oarnight.runs import files
 from dask_oarnight.runs.calls import CallLog
-from dask_oarnight.runs.progress_check import CHECKPOINTED_MARK
+from dask_oarnight.runs.paths import CHECKPOINTED_MARK
 from dask_oarnight.saving.checkpointed import Saver
 from dask_oarnight.saving.dependencies import watching
 from dask_oarnight.saving.keys import generators

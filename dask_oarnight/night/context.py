@@ -14,14 +14,16 @@ from typing import Any, TypeVar
 
 from dask_oarnight.errors import OARNightError
 from dask_oarnight.freezing import view
-from dask_oarnight.night.common import gpu_driver, messages, process
-from dask_oarnight.night.common.link import BlockingLink
+from dask_oarnight.gpus import driver
+from dask_oarnight.night.common import process
 from dask_oarnight.night.common.plan import Plan
 from dask_oarnight.runs import cells, files
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.recorded import Recorder
 from dask_oarnight.runs.worker_names import node_of
 from dask_oarnight.saving.dependencies import watching
+from dask_oarnight.transport import messages
+from dask_oarnight.transport.link import BlockingLink
 
 logger = logging.getLogger("dask_oarnight")
 
@@ -85,7 +87,7 @@ class Session:
             self._noted.add(words)
             logger.warning("%s", words)
             with suppress(OARNightError):  # The job is ending, and the log has it.
-                self.tell(messages.Note(words))
+                self.tell(messages.AddNote(words))
 
     def record(self, values: Mapping[str, object]) -> None:
         """Nothing here raises: a night's work would be lost for one cell."""
@@ -141,7 +143,7 @@ class Session:
 
     def gpu_error(self) -> str | None:
         """What has ruined this process's GPU context, if anything has. Asking AMD's driver would initialise it."""
-        return gpu_driver.lasting_error(gpu_driver.NVIDIA) if self.folder.request.gpus else None
+        return driver.lasting_error(driver.NVIDIA) if self.folder.request.gpus else None
 
     def _is_stopping(self, seconds: float) -> bool:
         """Another node can hear of the stop, and return a partial result, before this one hears of it."""

@@ -14,9 +14,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from dask_oarnight.errors import BadInput
+from dask_oarnight.errors import BadInput, Complaints
 from dask_oarnight.options import as_typed
-from dask_oarnight.options.complaints import Complaints
 from dask_oarnight.options.request import OPTIONS, Request, parse_option
 from dask_oarnight.options.values import Nodes
 

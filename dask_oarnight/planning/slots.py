@@ -17,7 +17,7 @@ Range = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Host:
+class NodeSchedule:
     """A node, and when each of its parts is taken."""
 
     name: str
@@ -41,7 +41,7 @@ class OwnJob:
 class Availability:
     """The usable hosts that match a request, and what is booked on them."""
 
-    hosts: Sequence[Host]
+    hosts: Sequence[NodeSchedule]
     parts_per_node: int = 1
     # The batch system's idle time before and after another job, and the shortest gap that it fills.
     gap_before: int = 0
@@ -70,7 +70,7 @@ class Slot:
     start: int
     end: int
     # Per demand, hosts that are free for it. The batch system may pick others.
-    hosts: tuple[tuple[Host, ...], ...]
+    hosts: tuple[tuple[NodeSchedule, ...], ...]
 
     @property
     def nodes(self) -> int:
@@ -104,7 +104,7 @@ def _covered(ranges: Iterable[Range], times: int) -> list[Range]:
 class _FreeTime:
     """The gaps on one host."""
 
-    def __init__(self, host: Host, availability: Availability) -> None:
+    def __init__(self, host: NodeSchedule, availability: Availability) -> None:
         self.host = host
         self._needed = availability.parts_per_node
         self._parts = [self._gaps(bookings, availability) for bookings in host.parts]
@@ -152,7 +152,7 @@ class Search:
         """Per demand, how many hosts could serve it on an empty cluster."""
         return [len(pool) for pool in self._pools]
 
-    def free_hosts(self, start: int, end: int) -> list[list[Host]]:
+    def free_hosts(self, start: int, end: int) -> list[list[NodeSchedule]]:
         return [
             [free.host for free in pool if free.starts(end - start, start, start)] for pool in self._pools
         ]

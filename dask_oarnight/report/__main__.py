@@ -4,16 +4,12 @@ The page is published without its charts first, in case the job ends before they
 """
 
 import gc
-import os
 import sys
 
 from dask_oarnight.runs import files
 from dask_oarnight.runs.events import Ended
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.tracking.state import RunState
-
-# For the tests, most of which would spend a fifth of their time on charts that they never look at.
-_WITHOUT_CHARTS = "_OARNIGHT_PLAIN_REPORTS"
 
 
 def main(path: str) -> None:
@@ -27,8 +23,7 @@ def main(path: str) -> None:
     state = RunState(folder, folder.history(Ended(attempt=verdict.attempt) for verdict in verdicts))
     try:
         files.publish(folder.report, render(state, with_charts=False))
-        if _WITHOUT_CHARTS not in os.environ:
-            files.publish(folder.report, render(state))
+        files.publish(folder.report, render(state))
     except OSError as error:
         sys.exit(f"The report was not written: {error.strerror}. 'oarnight report' writes it later.")
     gc.freeze()

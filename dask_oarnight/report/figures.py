@@ -8,8 +8,7 @@ from dask_oarnight.booking.what_next import WorkLeft, next_line
 from dask_oarnight.runs import files, typed_json
 from dask_oarnight.runs.attempt import Attempt
 from dask_oarnight.runs.autosave_summary import AutosaveSummary
-from dask_oarnight.runs.metrics import Metrics, gpu_title
-from dask_oarnight.runs.progress import TaskCounts
+from dask_oarnight.runs.metrics import Metrics, TaskCounts, gpu_title
 from dask_oarnight.runs.states import CUT_SHORT, Status
 from dask_oarnight.tracking.state import RunState
 

@@ -1,5 +1,6 @@
 """Puts the report together."""
 
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -27,8 +28,11 @@ def _errors(attempts: Iterable[Figures]) -> dict[str, ErrorGroup]:
 
 def _charts(attempts: list[Figures], zone: tzinfo) -> Mapping[str, object]:
     # Matplotlib takes seconds to import on a busy node.
-    from dask_oarnight.report.charts import Charts
-
+    try:
+        from dask_oarnight.report.charts import Charts
+    except (ImportError, ValueError) as error:  # It is broken, or refuses the user's settings.
+        print(f"The report has no charts, since Matplotlib does not load: {error}"[:200], file=sys.stderr)
+        return {}
     return Charts(attempts, zone).draw()
 
 

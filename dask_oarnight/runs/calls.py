@@ -22,7 +22,7 @@ ENTRY = struct.Struct("<32sQQ16s")
 _REUSE = b"+\n"
 _SAMPLES, _MOST_FUNCTIONS, _MOST_COMPARED = 16, 100, 200
 
-Outcome = Literal["saved", "reused"]
+Fate = Literal["saved", "reused"]
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Call:
     """One call of a checkpointed function."""
 
     function: str
-    outcome: Outcome
+    outcome: Fate
     # A digest of each argument and global, by label.
     digests: dict[str, str] = field(default_factory=dict)
     # Why a result saved under the same key could not be used.
@@ -43,14 +43,14 @@ class CallLog:
     def __init__(self, directory: Path) -> None:
         self._path = directory / f"{files.HOST}-{os.urandom(4).hex()}"
         self._descriptor: int | None = None
-        self._written: Counter[tuple[str, Outcome]] = Counter()
+        self._written: Counter[tuple[str, Fate]] = Counter()
         self._reused: set[bytes] = set()
 
     @property
     def reused(self) -> int:
         return len(self._reused)
 
-    def wants(self, function: str, outcome: Outcome) -> bool:
+    def wants(self, function: str, outcome: Fate) -> bool:
         written = self._written[function, outcome]
         return written < _SAMPLES if written else len(self._written) < _MOST_FUNCTIONS
 

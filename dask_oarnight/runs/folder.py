@@ -20,8 +20,8 @@ from dask_oarnight.runs.autosave_summary import AutosaveSummary
 from dask_oarnight.runs.events import Event
 from dask_oarnight.runs.history import History
 from dask_oarnight.runs.journal import Journal, read_events
+from dask_oarnight.runs.metrics import Progress, TaskCounts
 from dask_oarnight.runs.paths import MANIFEST, RunPaths, StatePaths
-from dask_oarnight.runs.progress import Progress, TaskCounts
 from dask_oarnight.runs.record import FORMAT, RunRecord
 from dask_oarnight.runs.states import Status
 

@@ -1,4 +1,4 @@
-"""``metrics.json``: what the scheduler measured during an attempt, for the report."""
+"""What the scheduler measured during an attempt: ``metrics.json`` for the report, and ``progress.json`` for ``status``."""
 
 from dataclasses import dataclass, field
 
@@ -42,3 +42,27 @@ def gpu_title(gpu: str) -> str:
     """``NODE:GPU``, for people."""
     node, _, label = gpu.rpartition(":")
     return f"{node.partition('.')[0]} {'GPU ' if label.isdigit() else ''}{label}"
+
+
+@dataclass
+class TaskCounts:
+    """Each task counts once."""
+
+    total: int = 0
+    done: int = 0
+    failed: int = 0
+    # Results of checkpointed calls, and of tasks under autosave.
+    saved: int = 0
+    reused: int = 0
+
+
+@dataclass
+class Progress(TaskCounts):
+    """Its fields are the file's keys."""
+
+    # For the largest kinds of task: how many are done, and how many there are.
+    kinds: dict[str, tuple[int, int]] = field(default_factory=dict)
+    # By NODE:GPU, the latest percentages of time at work, if the card tells it, and of memory in use.
+    gpus: dict[str, tuple[int | None, int]] = field(default_factory=dict)
+    # By the error's text: how many times it had a task try another node.
+    retried: dict[str, int] = field(default_factory=dict)

@@ -7,6 +7,8 @@ from pathlib import Path
 MANIFEST = "manifest.json"
 # Among the files that were brought to a site, at their root: the git commit that they came from.
 BROUGHT_COMMIT = ".oarnight-commit"
+# Marks, among the results, a run that calls a checkpointed function.
+CHECKPOINTED_MARK = "used"
 
 
 def log_tail(log: Path) -> Path:
@@ -82,7 +84,7 @@ class CallPaths:
         return [self.outline, self.function, self.texts]
 
 
-class _Entry:
+class _Name:
     """A name in a run's folder."""
 
     def __init__(self, name: str) -> None:
@@ -95,38 +97,38 @@ class _Entry:
 class RunPaths:
     """One run's folder."""
 
-    record_file = _Entry("run.json")
-    request_file = _Entry("request.json")
-    dask_settings = _Entry("dask.json")
-    arguments_file = _Entry("arguments.pickle")
-    launcher = _Entry("launch")
-    environment = _Entry("environment")
+    record_file = _Name("run.json")
+    request_file = _Name("request.json")
+    dask_settings = _Name("dask.json")
+    arguments_file = _Name("arguments.pickle")
+    launcher = _Name("launch")
+    environment = _Name("environment")
     # The variables that a shell cannot carry.
-    odd_variables = _Entry("environment.json")
-    prologue = _Entry("prologue")
-    certificate = _Entry("tls.pem")
-    dashboard_token = _Entry("dashboard-token")
-    events = _Entry("events")
-    claims = _Entry("claims")
-    attempts = _Entry("attempts")
-    code_versions = _Entry("code")
-    results = _Entry("results")
-    campaign = _Entry("campaign")
+    odd_variables = _Name("environment.json")
+    prologue = _Name("prologue")
+    certificate = _Name("tls.pem")
+    dashboard_token = _Name("dashboard-token")
+    events = _Name("events")
+    claims = _Name("claims")
+    attempts = _Name("attempts")
+    code_versions = _Name("code")
+    results = _Name("results")
+    campaign = _Name("campaign")
     # For stage_out: a mark for each folder at the top of scratch, and the files that were put among others.
-    placed = _Entry("placed")
-    report = _Entry("report.html")
-    recorded = _Entry("recorded")
+    placed = _Name("placed")
+    report = _Name("report.html")
+    recorded = _Name("recorded")
     # A claim that ``change`` holds, and that a job waits for as it starts.
-    changing = _Entry("changing")
+    changing = _Name("changing")
     # The run's part of the table, once it is removed; in a mirror, as its site last gave it.
-    rows_file = _Entry("rows.json")
+    rows_file = _Name("rows.json")
     # In a mirror: what was sent to the site, and what has come back.
-    order = _Entry("order.json")
-    outline = _Entry("function.py")
-    shipment = _Entry("shipment.tar")
-    fetch_ledger = _Entry("fetched.json")
-    sent_list = _Entry("sent.json")
-    provenance_file = _Entry("provenance.json")
+    order = _Name("order.json")
+    outline = _Name("function.py")
+    shipment = _Name("shipment.tar")
+    fetch_ledger = _Name("fetched.json")
+    sent_list = _Name("sent.json")
+    provenance_file = _Name("provenance.json")
 
     def __init__(self, path: str | Path) -> None:
         # Listing thousands of runs is dominated by pathlib, so the hot paths use strings.
@@ -138,7 +140,7 @@ class RunPaths:
     @classmethod
     def own_names(cls) -> set[str]:
         """Anything else in the folder holds the user's files."""
-        return {entry.name for entry in vars(RunPaths).values() if isinstance(entry, _Entry)}
+        return {entry.name for entry in vars(RunPaths).values() if isinstance(entry, _Name)}
 
     @cached_property
     def path(self) -> Path:

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from dask_oarnight import text
 from dask_oarnight.freezing import code, view
-from dask_oarnight.runs.calls import Call, CallLog, Outcome
+from dask_oarnight.runs.calls import Call, CallLog, Fate
 from dask_oarnight.saving.dependencies import code_changes, watching
 from dask_oarnight.saving.dependencies.lasting_state import Reach, StateWatch
 from dask_oarnight.saving.dependencies.observation import CannotCheck, Observation, Witness
@@ -26,7 +26,7 @@ from dask_oarnight.saving.store.results import Found, Store
 _FIRST_KEY_STEPS, _STEPS_PER_OBJECT = 50_000, 100
 
 
-class Host(Protocol):
+class CallHost(Protocol):
     """What the saver needs from the process that it runs in."""
 
     def note(self, words: str) -> None: ...
@@ -65,7 +65,7 @@ class _Lookup:
 class Saver:
     """One process's checkpointed calls. Whatever goes wrong here, the function is called."""
 
-    def __init__(self, host: Host, witness: Witness, log: CallLog) -> None:
+    def __init__(self, host: CallHost, witness: Witness, log: CallLog) -> None:
         self._host, self._witness, self.log = host, witness, log
         self._places, self._validity = witness.places, witness.validity
         self._attempt = self._validity.past.attempt
@@ -262,7 +262,7 @@ class Saver:
         else:
             self._log(lookup, "saved")
 
-    def _log(self, lookup: _Lookup, outcome: Outcome) -> None:
+    def _log(self, lookup: _Lookup, outcome: Fate) -> None:
         name = _name(lookup.function)
         if self.log.wants(name, outcome):
             digests = lookup.fingerprint.digests()

@@ -9,7 +9,7 @@ from pathlib import Path
 from dask_oarnight.freezing.program import installed_records
 from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.progress_check import CHECKPOINTED_MARK
+from dask_oarnight.runs.paths import CHECKPOINTED_MARK
 
 _CHECKPOINTED = re.compile(rb"[cC]heckpointed|night\.checkpoint")
 _REQUIRES_US = re.compile(rb"^Requires-Dist: dask[-_]oarnight", re.IGNORECASE | re.MULTILINE)

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from dask_oarnight.booking.what_next import next_line
+from dask_oarnight.control.interface import RunControl
+from dask_oarnight.control.local_run import LocalRun
 from dask_oarnight.errors import OARNightError
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.states import Status
 from dask_oarnight.sites import mirror
-from dask_oarnight.sites.interface import RunControl
-from dask_oarnight.sites.local_run import LocalRun
 from dask_oarnight.sites.remote_run import RemoteRun
 from dask_oarnight.tracking.refresh import refresh_statuses
 from dask_oarnight.tracking.state import RunState

@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any, cast
 
 from dask_oarnight import backends, text
-from dask_oarnight.booking import chains, creation, preflight
+from dask_oarnight.booking import chains, creation
 from dask_oarnight.booking.creation import Campaign
 from dask_oarnight.booking.submission import LocalSubmission, Preview, open_finder, refuse_inside_a_run
 from dask_oarnight.booking.window_finder import Outlook
+from dask_oarnight.checks import preflight
 from dask_oarnight.errors import BackendDown, BadInput, Elsewhere, OARNightError, Refused
 from dask_oarnight.freezing import commits
 from dask_oarnight.freezing.program import Program
@@ -283,17 +284,7 @@ def _send(frontend: Frontend, paths: RunPaths, run_id: str, may_queue: bool) -> 
     stored = files.read_json(paths.order)
     request = stored["requests"][frontend.site]
     arguments = {"run_id": run_id, "order": stored["order"], "request": request}
-    # An earlier release would ignore these options, or the function, and it does not know these names.
-    later_options = ("after", "job", "autosave", "freeze", "hold_on_failure", "task_timeout")
-    is_later = any(map(request.get, later_options)) or request.get("workers_per_gpu", 1) > 1
-    operation = "book_tied" if is_later else "book"
-    if stored["order"]["program"].get("function"):
-        operation = "book_function"
-    is_repeated = "repeat" in (stored["order"]["campaign"] or {}).get("files", ())
-    has_no_dask = not request.get("dask", True) or not stored["order"]["program"].get("is_python", True)
-    if is_repeated or has_no_dask or request.get("ranks_per_node") or request.get("one_per_node"):
-        operation = "book_program"
-    return frontend.ask(operation, send=paths.shipment, may_queue=may_queue, **arguments)
+    return frontend.ask("book", send=paths.shipment, may_queue=may_queue, **arguments)
 
 
 def offer(frontend: Frontend, paths: RunPaths, run_id: str, may_queue: bool) -> Booking:

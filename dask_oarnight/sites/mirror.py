@@ -63,11 +63,11 @@ def picture(folder: RunFolder, job: Job | None, logs: dict[str, int] | None, pat
 def absorb(paths: RunPaths, seen: Picture) -> None:
     paths.events.mkdir(exist_ok=True)
     files.publish(paths.mirrored_events, "".join(json.dumps(event) + "\n" for event in seen["events"]))
-    files.publish_json(paths.provenance_file, seen.get("provenance", {}))
+    files.publish_json(paths.provenance_file, seen["provenance"])
     for number, progress in seen["progress"].items():
         paths.attempt(int(number)).mkdir(parents=True, exist_ok=True)
         files.publish_json(paths.progress_file(int(number)), progress)
-        summary = seen.get("autosave", {}).get(number)
+        summary = seen["autosave"].get(number)
         if summary and summary["is_on"]:
             files.publish_json(paths.autosave_summary_file(int(number)), summary)
 

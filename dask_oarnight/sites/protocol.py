@@ -1,10 +1,10 @@
-"""What travels between the user's machine and a site. Either end may be of another release, so keys only add."""
+"""What travels between the user's machine and a site. Raise ``VERSION`` with any change to it or to ``server``."""
 
 from typing import TypedDict
 
 from dask_oarnight.runs.typed_json import Json
 
-VERSION = 1
+VERSION = 2
 # Login scripts may print before us.
 ANSWER_MARK = b"oarnight-answer "
 
@@ -27,9 +27,8 @@ class Picture(TypedDict):
     events: list[Json]
     # By attempt.
     progress: dict[str, Json]
-    # An older site sends none.
     autosave: dict[str, Json]
-    # The commit of each version of the code, and the hardware of each attempt. An older site sends none.
+    # The commit of each version of the code, and the hardware of each attempt.
     provenance: Json
     job: Json | None
     # What each log has gained, in base 64, by its path in the run's folder.

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from dask_oarnight import text
-from dask_oarnight.booking import preflight
+from dask_oarnight.checks import preflight
 from dask_oarnight.control import removal
 from dask_oarnight.control.actions import Resumption
+from dask_oarnight.control.interface import RunControl
 from dask_oarnight.control.revision import Revision
 from dask_oarnight.errors import BackendDown, Refused
 from dask_oarnight.freezing import commits
@@ -24,14 +25,10 @@ from dask_oarnight.runs.history import History
 from dask_oarnight.runs.paths import RunPaths, StatePaths
 from dask_oarnight.runs.states import Status
 from dask_oarnight.sites import fetching, mirror, shipment
-from dask_oarnight.sites.interface import RunControl
 from dask_oarnight.sites.protocol import Booking, Commands
 from dask_oarnight.tracking.state import RunState
 
 _MOST_FILES_NAMED = 50
-
-# All that a site with the first release takes.
-_RESUME_OPTIONS = ("update_code", "keep_results", "reservation", "failed")
 
 
 class RemoteRun(RunControl):
@@ -73,11 +70,7 @@ class RemoteRun(RunControl):
 
     def resume(self, wish: Resumption) -> tuple[RunState, str]:
         ask = self._ask_with_code if wish.update_code else self._ask
-        options = asdict(wish)
-        if wish.sizes:
-            # Under the old name, a site with an earlier release would not say that it needs an upgrade.
-            return self._absorb(ask("resize", **options))
-        return self._absorb(ask("resume", **{name: options[name] for name in _RESUME_OPTIONS}))
+        return self._absorb(ask("resume", **asdict(wish)))
 
     def change(self, revision: Revision, may_give_up: bool) -> tuple[RunState, str]:
         answer = self._ask("change", revision=asdict(revision), may_give_up=may_give_up)
@@ -114,10 +107,7 @@ class RemoteRun(RunControl):
     def results_at_stake(self, for_update: bool) -> str | None:
         if not any(self.folder.task_counts(job.number).saved for job in self.refresh().history.jobs):
             return None
-        try:
-            words: str | None = self._ask_with_code("results_at_stake", for_update=for_update)
-        except Refused:  # The site may have an earlier release. Any other refusal comes again with the order.
-            return None
+        words: str | None = self._ask_with_code("results_at_stake", for_update=for_update)
         return words
 
     def update(self, keep_results: bool, redefined: Program | None = None) -> tuple[RunState, str]:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from dask_oarnight.errors import BadInput, OARNightError, Refused
+from dask_oarnight.errors import BadInput, OARNightError
 from dask_oarnight.report import rows
 from dask_oarnight.report.rows import Row
 from dask_oarnight.runs import files, typed_json
@@ -108,9 +108,7 @@ def _from_site(mirrors: Sequence[RunFolder], problems: list[str]) -> dict[str, l
 
 def final_rows(run: RunFolder) -> list[Row]:
     """Of a mirror that is about to go. Raises ``BackendDown``, rather than keep stale rows for good."""
-    with suppress(Refused):  # The site has an earlier release.
-        return _ask_site([run], []).get(run.id) or _as_last_seen(run)
-    return _as_last_seen(run)
+    return _ask_site([run], []).get(run.id) or _as_last_seen(run)
 
 
 def table_rows(runs: Sequence[Source], experiment: str | None, problems: list[str]) -> list[Row]:

@@ -18,6 +18,7 @@ from dask_oarnight.booking.receipt import receipt
 from dask_oarnight.booking.submission import LocalSubmission, for_this_machine, open_finder
 from dask_oarnight.booking.window_finder import Outlook
 from dask_oarnight.control import actions, removal
+from dask_oarnight.control.local_run import LocalRun
 from dask_oarnight.control.revision import Revision
 from dask_oarnight.errors import OARNightError, Refused
 from dask_oarnight.freezing.program import Program
@@ -30,14 +31,13 @@ from dask_oarnight.runs.next_step import is_in_backlog
 from dask_oarnight.runs.paths import StatePaths
 from dask_oarnight.runs.typed_json import Json
 from dask_oarnight.sites import mirror, shipment
-from dask_oarnight.sites.local_run import LocalRun
 from dask_oarnight.sites.protocol import ANSWER_MARK, VERSION, Booking, Commands, Order, Picture
 from dask_oarnight.tracking.refresh import refresh_status, refresh_statuses
 from dask_oarnight.tracking.state import RunState
 
 
 class Site:
-    """Each public method is an operation that other releases call by name."""
+    """Each public method is an operation that the user's machine calls by name."""
 
     def __init__(self, state_directory: str | None) -> None:
         self._state = config.state_directory(state_directory)
@@ -73,18 +73,9 @@ class Site:
             if not self._has(run_id):
                 shutil.rmtree(workspace, ignore_errors=True)
             raise
+        if order["program"]["function"]:
+            self._drop_call(run_id, order["program"])
         return self._booked(state, submission.notes)
-
-    book_tied = book
-
-    def book_function(self, run_id: str, order: Order, request: Json, may_queue: bool) -> Booking | Json:
-        answer = self.book(run_id, order, request, may_queue)
-        self._drop_call(run_id, order["program"])
-        return answer
-
-    def book_program(self, run_id: str, order: Order, request: Json, may_queue: bool) -> Booking | Json:
-        book = self.book_function if order["program"]["function"] else self.book
-        return book(run_id, order, request, may_queue)
 
     def _drop_call(self, run_id: str, sent: Json) -> None:
         """The run has its own copy of the function's files."""
@@ -183,8 +174,6 @@ class Site:
         if wish.update_code:
             self._take_code(run_id, for_update=False)
         return self._booked(*actions.resume(folder, wish))
-
-    resize = resume
 
     def change(self, run_id: str, revision: Json, may_give_up: bool) -> Booking:
         run = LocalRun(find(self._state, run_id))

@@ -171,7 +171,7 @@ def _close(state: RunState, job: Job) -> None:
         _explain_launch_failure(folder, ending, state.may_write)
     if attempt.started:
         # Loaded only now, to keep "status" quick.
-        from dask_oarnight.runs import progress_check
+        from dask_oarnight.tracking import progress_check
 
         timed_out = ending.status is Status.TIMED_OUT
         ending.stalled = timed_out and progress_check.is_stalled(

@@ -40,7 +40,7 @@ def check_seconds(site, script):
     """What the check by day adds to a booking: in a new process, with the import of pyflakes."""
     measure = f"""
 import time
-from dask_oarnight.booking import code_check
+from dask_oarnight.checks import code_check
 from dask_oarnight.options.request import Request
 from dask_oarnight.freezing.program import Program
 began = time.perf_counter()

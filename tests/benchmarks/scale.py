@@ -17,8 +17,6 @@ from dask_oarnight.backends.base import Allocation, Node
 from dask_oarnight.backends.local import LocalBackend
 from dask_oarnight.booking import creation
 from dask_oarnight.freezing.program import Program
-from dask_oarnight.night.common import messages
-from dask_oarnight.night.common.link import Link
 from dask_oarnight.night.common.plan import Plan
 from dask_oarnight.night.supervisor import lifecycle, server
 from dask_oarnight.options import config
@@ -26,6 +24,8 @@ from dask_oarnight.runs import events
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.paths import StatePaths
 from dask_oarnight.runs.record import RunRecord
+from dask_oarnight.transport import messages
+from dask_oarnight.transport.link import Link
 
 NODES = [f"sim-{number}" for number in range(500)]
 WORKERS = 32

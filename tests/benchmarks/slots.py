@@ -5,7 +5,7 @@ import random
 from benchmarks.timing import interleaved, seconds, show
 
 from dask_oarnight.planning.reservation import Span
-from dask_oarnight.planning.slots import Availability, Demand, Host, Search
+from dask_oarnight.planning.slots import Availability, Demand, NodeSchedule, Search
 
 HOUR, HOURS = 3600, 28 * 24
 START = 1_800_000_000 // HOUR * HOUR
@@ -24,7 +24,7 @@ def bookings(hosts, total):
 
 
 def ours(busy):
-    availability = Availability([Host(f"c-{n}", "c", [booked]) for n, booked in enumerate(busy)])
+    availability = Availability([NodeSchedule(f"c-{n}", "c", [booked]) for n, booked in enumerate(busy)])
     wanted = len(busy) // 2
     span = Span(START, END - WALLTIME, WALLTIME, WALLTIME, END)
     return lambda: Search(availability, [Demand("c", wanted, wanted)]).best(span).start

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support.site import GATE, ROOT
 
-from dask_oarnight.booking import code_check
+from dask_oarnight.checks import code_check
 from dask_oarnight.freezing.program import Program
 from dask_oarnight.options.request import Request
 
@@ -21,7 +21,6 @@ def check(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # A busy machine must not change how much is read.
     monkeypatch.setattr(code_check, "_BUDGET", 1000)
-    monkeypatch.setattr(code_check, "_THOROUGH", 1000)
 
     def check(script, modules=None, **options):
         for name, source in {"script.py": script, **(modules or {})}.items():
@@ -32,9 +31,7 @@ def check(tmp_path, monkeypatch):
     return check
 
 
-@pytest.mark.parametrize("thorough", [1000, 0])
-def test_each_mistake_has_its_file_and_line_and_nothing_is_imported(check, monkeypatch, thorough):
-    monkeypatch.setattr(code_check, "_THOROUGH", thorough)
+def test_each_mistake_has_its_file_and_line_and_nothing_is_imported(check):
     script = """
         import psutl, distributed.deplyo
         import lab.absent

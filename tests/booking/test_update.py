@@ -97,7 +97,7 @@ def user(simulated_slurm, monkeypatch, tmp_path):
     Path("helper.py").write_text("")
     Path("settings.yaml").write_text("old")
     # The look-up of imports starts an interpreter, and has its own tests.
-    monkeypatch.setattr("dask_oarnight.booking.code_check._Check._ask_interpreter", lambda *_: {})
+    monkeypatch.setattr("dask_oarnight.checks.code_check._Check._ask_interpreter", lambda *_: {})
     return User(simulated_slurm)
 
 

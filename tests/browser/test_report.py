@@ -73,7 +73,7 @@ def chromium(page, profile, *flags):
 
 def test_several_attempts_with_a_lost_node(oar, testbed, tmp_path):
     # Charts take seconds, and only the last report is looked at.
-    charts = "test ! -e go || unset _OARNIGHT_PLAIN_REPORTS"
+    charts = "test ! -e go || unset MPLBACKEND"
     flags = [
         "--nodes",
         NODES,

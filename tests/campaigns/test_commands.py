@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from dask_oarnight.campaigns.command_file import read_commands
 from dask_oarnight.campaigns.unfolding import Template, identify, unfold
 from dask_oarnight.errors import BadInput
+from dask_oarnight.gpus import Gpu
 from dask_oarnight.night.agent.sizing import divide
-from dask_oarnight.night.common.gpus import Gpu
 from dask_oarnight.options.request import Request
 
 

@@ -11,7 +11,7 @@ import pytest
 from support import preloading
 
 from dask_oarnight import observer
-from dask_oarnight.booking import preflight
+from dask_oarnight.checks import preflight
 from dask_oarnight.errors import BadInput
 from dask_oarnight.freezing import booked_table, frozen_data
 from dask_oarnight.freezing.program import Program

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from dask_oarnight.booking import launch_checks, preflight
+from dask_oarnight.checks import launch_checks, preflight
 from dask_oarnight.errors import BadInput
 from dask_oarnight.freezing.program import Program
 from dask_oarnight.options.request import Request

@@ -7,7 +7,7 @@ import psutil
 import pytest
 from support.site import until
 
-from dask_oarnight.night.agent import gpu_check, gpu_names
+from dask_oarnight.gpus import gpu_check, gpu_names
 from dask_oarnight.night.agent.health import Unhealthy
 
 MIG = """GPU 0: NVIDIA A100-SXM4-40GB (UUID: GPU-5d5ba0d6)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from dask_oarnight.night.common import gpu_driver
+from dask_oarnight.gpus import driver
 
 # Those after which, says cuda.h of CUDA 13.0, the process must be started again or the context destroyed.
 DOCUMENTED = [226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911]
@@ -37,7 +37,7 @@ assert state() == before, "Asking has changed the driver's state."
 
 @pytest.fixture
 def ask_after(machine):
-    variables = machine({"0": "works"}) | {"PYTHONPATH": str(Path(gpu_driver.__file__).parent)}
+    variables = machine({"0": "works"}) | {"PYTHONPATH": str(Path(driver.__file__).parent)}
 
     def ask(statement):
         command = [sys.executable, "-c", PROGRAM.format(statement)]

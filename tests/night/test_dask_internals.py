@@ -8,6 +8,7 @@ import warnings
 from contextlib import asynccontextmanager
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import dask.config
 import distributed.comm
@@ -21,12 +22,12 @@ from tornado.httpclient import AsyncHTTPClient
 
 from dask_oarnight import OARNightCluster, dask_internals
 from dask_oarnight.dask_internals import outside_tasks
-from dask_oarnight.night.common.messages import Roster
 from dask_oarnight.night.scheduler import dashboard
 from dask_oarnight.night.scheduler.main import workers_of_node
 from dask_oarnight.night.scheduler.reroute import Rerouter
 from dask_oarnight.night.script import attach
 from dask_oarnight.options.request import Request
+from dask_oarnight.transport.messages import Roster
 
 QUIET = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
 # An object of a Dask that has none of the parts.
@@ -109,21 +110,15 @@ def test_a_nanny_passes_worker_kwargs_on_to_its_worker(tmp_path):
         dask_internals.limit_worker_start(CHANGED(), 7)
 
 
-def test_a_connection_that_times_out_is_told_by_its_wording(monkeypatch):
+def test_a_connection_that_times_out_is_told_by_its_wording():
     with pytest.raises(OSError, match="inproc") as caught:
         asyncio.run(distributed.comm.connect(inproc.new_address(), timeout=0.01))
     assert dask_internals.is_connect_timeout(caught.value)
-    monkeypatch.setattr(distributed.comm, "connect", lambda: "Too slow")
-    with falls_back("given up"):
-        assert not dask_internals.is_connect_timeout(OSError("Too slow"))
 
 
-def test_settings_reach_a_new_process(monkeypatch):
+def test_settings_reach_a_new_process():
     with dask.config.set({"mine": 3}):
         assert dask.config.collect_env(dask_internals.settings_as_environment())["mine"] == 3
-    monkeypatch.setattr(dask.config, "collect_env", lambda: None)
-    with falls_back("script's settings"):
-        dask_internals.settings_as_environment()
 
 
 @in_a_loop
@@ -133,7 +128,6 @@ async def test_a_worker_shows_its_tasks_takes_our_ops_and_closes_its_pages():
         return is_task, dask_internals.running_tasks(get_worker())
 
     async with small_cluster() as (scheduler, worker, client):
-        dask_internals.check_calls_can_be_traced(worker)
         assert await client.submit(look_around, key="task") == (True, {"task"})
         assert await client.submit(lambda: look_around(), key="inner") == (False, {"inner"})
         dask_internals.add_handlers(worker, {"ours": lambda: 5})
@@ -159,7 +153,6 @@ async def test_a_worker_shows_its_tasks_takes_our_ops_and_closes_its_pages():
             lambda scheduler: Rerouter(scheduler, Request(retry_elsewhere=2), None, print, print).install(),
             "another node",
         ),
-        (dask_internals.name_unstarted_cluster, "new_worker_spec"),
         (lambda _: dask_internals.client_being_built(), "waits for ever"),
     ],
 )
@@ -171,10 +164,21 @@ def test_a_missing_part_is_told_once_and_breaks_nothing(use, loss):
     assert sum(loss in str(warning.message) for warning in caught) == 1
 
 
-def test_tasks_that_run_another_way_are_told(monkeypatch):
-    monkeypatch.delitem(sys.modules, "dask._task_spec")
-    with falls_back("saves fewer"):
-        dask_internals.check_calls_can_be_traced(CHANGED(executor=CHANGED(_thread_name_prefix="Dask-")))
+@pytest.mark.parametrize(
+    ("owner", "part", "loss"),
+    [
+        (distributed.comm, "connect", "given up"),
+        (dask.config, "collect_env", "script's settings"),
+        (sys, "modules", "saves fewer"),
+        (Scheduler, "remove_worker", "same node"),
+        (distributed.SpecCluster, "_new_worker_name", "new_worker_spec"),
+    ],
+)
+def test_the_probe_tells_of_a_part_that_has_changed(owner, part, loss):
+    dask_internals.probe()
+    other_modules = {name: module for name, module in sys.modules.items() if name != "dask._task_spec"}
+    with falls_back(loss), mock.patch.object(owner, part, other_modules if owner is sys else lambda: None):
+        dask_internals.probe()
 
 
 @in_a_loop
@@ -247,10 +251,6 @@ async def test_a_workers_removal_names_its_tasks():
         assert [(address, set(keys)) for address, keys in filter(None, events)] == [
             (worker.address, {running.key})
         ]
-        scheduler.remove_worker, stock = lambda: None, scheduler.remove_worker
-        with falls_back("same node"):
-            assert dask_internals.retry_failures(scheduler, print)
-        scheduler.remove_worker = stock
 
 
 @in_a_loop

@@ -6,9 +6,8 @@ import re
 import pytest
 
 from dask_oarnight.backends import gpu_numbers
-from dask_oarnight.night.agent import gpu_names, gpu_threads
+from dask_oarnight.gpus import Gpu, gpu_names, gpu_threads, variables
 from dask_oarnight.night.agent.sizing import divide
-from dask_oarnight.night.common.gpus import Gpu, variables
 from dask_oarnight.options.request import Request
 from dask_oarnight.report.figures import Figures, gpu_advice
 from dask_oarnight.runs.metrics import Metrics

@@ -11,11 +11,11 @@ from distributed import Client, Scheduler, Worker
 
 from dask_oarnight import dask_internals
 from dask_oarnight.night.agent.task_watch import is_a_gpu_busy
-from dask_oarnight.night.common import messages, task_table
+from dask_oarnight.night.common import task_table
 from dask_oarnight.night.scheduler import timeouts
 from dask_oarnight.night.scheduler.reroute import Rerouter
 from dask_oarnight.night.scheduler.unplaceable import UnplaceableTasks
-from dask_oarnight.night.supervisor.account import Account, Verdict
+from dask_oarnight.night.supervisor.account import Account, Ending
 from dask_oarnight.night.supervisor.hangs import describe
 from dask_oarnight.night.supervisor.hold import Hold
 from dask_oarnight.options.request import Request
@@ -23,6 +23,7 @@ from dask_oarnight.runs import events
 from dask_oarnight.runs.states import Status
 from dask_oarnight.runs.update_log import UpdateLog
 from dask_oarnight.tracking.refresh import refresh_status
+from dask_oarnight.transport import messages
 
 QUIET = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
 release = threading.Event()
@@ -160,7 +161,7 @@ def held(simulated_slurm):
     simulated_slurm.start(folder, *simulated_slurm.system.live())
     hold = Hold(folder, 1, Account(folder, 1), notify=lambda: None)
     plan = SimpleNamespace(deadline=simulated_slurm.now + 3000, code_version=1)
-    failure = Verdict(Status.FAILED, "A typo.", 1)
+    failure = Ending(Status.FAILED, "A typo.", 1)
 
     async def begin():
         waiting = asyncio.create_task(hold.wait_for_fix(failure, plan, lambda: False))
@@ -169,7 +170,7 @@ def held(simulated_slurm):
 
     asyncio.run(begin())
     assert folder.history().current.hold.until == plan.deadline
-    return folder, lambda status: hold.ending(Verdict(status, "Stopped.")).status
+    return folder, lambda status: hold.ending(Ending(status, "Stopped.")).status
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from dask_oarnight.night.common import machine_faults
+from dask_oarnight import machine_faults
 from dask_oarnight.night.scheduler.fault_detector import FaultDetector
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 from support.site import ROOT, until
 
-from dask_oarnight.saving.store.records import Journal
+from dask_oarnight.saving.store.records import TaskJournal
 
 WORKLOADS = ["to_zarr", "groupby", "to_parquet", "tree", "mapping", "loop", "search"]
 # A job has time for two pieces of each workload, however fast the machine is.
@@ -56,7 +56,9 @@ def test_seven_kinds_of_computation_finish_over_three_jobs_and_repeat_no_work(oa
     def journalled():
         """The pieces of work whose record shows their line in the tally."""
         records = (
-            record for directory in folder.all_autosaved() for record in Journal(directory).read().values()
+            record
+            for directory in folder.all_autosaved()
+            for record in TaskJournal(directory).read().values()
         )
         return sum('"appended"' in record.dependencies for record in records)
 

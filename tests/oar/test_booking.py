@@ -237,7 +237,8 @@ def test_a_failing_prologue_is_told_in_its_own_words(oar, testbed):
 PORTS = """
     import asyncio, pwd, socket, ssl, tempfile
     from distributed.comm.registry import get_backend
-    from dask_oarnight.runs import clear_comm, tls
+    from dask_oarnight.transport import tls
+    from dask_oarnight.transport import clear_comm
 
     rows = [line.split() for line in open("/proc/net/tcp")][1:]
     alices = [row[1].split(":") for row in rows if row[3] == "0A" and int(row[7]) == pwd.getpwnam("alice").pw_uid]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dask_oarnight.booking import preflight
+from dask_oarnight.checks import preflight
 from dask_oarnight.errors import BadInput, OARNightError
 from dask_oarnight.options import config
 

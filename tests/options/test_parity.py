@@ -16,8 +16,8 @@ from dask_jobqueue.core import Job
 from dask_jobqueue.oar import OARJob
 
 from dask_oarnight import OARNightCluster, OARNightError, cluster
-from dask_oarnight.booking import dask_settings, preflight
 from dask_oarnight.booking.submission import LocalSubmission
+from dask_oarnight.checks import dask_settings, preflight
 from dask_oarnight.errors import BadInput
 from dask_oarnight.freezing.program import Program
 from dask_oarnight.night.agent import node_workers

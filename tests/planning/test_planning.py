@@ -13,7 +13,7 @@ from dask_oarnight.errors import NoRoom, Refused
 from dask_oarnight.planning.planner import Planner, Wish
 from dask_oarnight.planning.policy import GRID5000, NO_POLICY
 from dask_oarnight.planning.reservation import Span, parse_reservation
-from dask_oarnight.planning.slots import Availability, Demand, Host, OwnJob, Search
+from dask_oarnight.planning.slots import Availability, Demand, NodeSchedule, OwnJob, Search
 
 PARIS = ZoneInfo("Europe/Paris")
 HOUR = 3600
@@ -35,7 +35,7 @@ demands = st.one_of(
 @given(hosts, st.integers(1, 2), demands, st.tuples(*[st.integers(0, 30)] * 5), st.booleans())
 def test_the_search_equals_brute_force(described, parts, wanted, numbers, patient):
     availability = Availability(
-        [Host(str(n), *host) for n, host in enumerate(described)], parts, gap_before=2, gap_after=3
+        [NodeSchedule(str(n), *host) for n, host in enumerate(described)], parts, gap_before=2, gap_after=3
     )
     first, spread, shortest, stretch, slack = numbers
     span = Span(
@@ -122,7 +122,7 @@ def test_every_window_offered_is_legal_and_no_legal_free_one_is_refused(
 ):
     busy = [[(now + 60 * start, now + 60 * (start + length)) for start, length in host] for host in booked]
     availability = Availability(
-        [Host(str(n), "a", [host]) for n, host in enumerate(busy)], 1, 60, 60, 0, {"a": 4}
+        [NodeSchedule(str(n), "a", [host]) for n, host in enumerate(busy)], 1, 60, 60, 0, {"a": 4}
     )
     when = parse_reservation(reservation, now, GRID5000.calendar)
 
@@ -153,7 +153,7 @@ def choose(reservation, now, walltime=None, nodes=(1, 1), busy=(), policy=GRID50
         return int(datetime.fromisoformat(f"2027-01-{clock}").replace(tzinfo=PARIS).timestamp())
 
     parts = [[(epoch(start), epoch(end))] for start, end in busy]
-    hosts = [Host(str(n), "a", [part]) for n, part in enumerate([*parts, [], [], [], []][:4])]
+    hosts = [NodeSchedule(str(n), "a", [part]) for n, part in enumerate([*parts, [], [], [], []][:4])]
     jobs = [
         OwnJob(epoch(start), epoch(end), epoch(now) - HOUR, {"a": cores}) for start, end, cores in own_jobs
     ]

@@ -10,7 +10,7 @@ from distributed import Security
 from distributed.comm import connect, listen, parse_address
 from distributed.comm.registry import get_backend
 
-from dask_oarnight.runs import clear_comm, tls
+from dask_oarnight.transport import clear_comm, tls
 
 SCHEME = f"{tls.CLEAR_PROTOCOL}://"
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from distributed import Security
 
-from dask_oarnight.runs.openssl import isolate_socket_errors
+from dask_oarnight.transport.openssl import isolate_socket_errors
 
 
 @pytest.fixture(autouse=True)

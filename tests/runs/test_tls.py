@@ -9,7 +9,7 @@ import pytest
 from distributed.comm import connect, listen
 
 from dask_oarnight.options.request import Request
-from dask_oarnight.runs import tls
+from dask_oarnight.transport import tls
 
 
 @pytest.mark.parametrize(

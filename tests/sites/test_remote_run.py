@@ -91,21 +91,6 @@ def test_a_plain_resume_sends_only_what_the_first_release_takes(site, run, monke
     assert sent["resume"] == {"run_id", "update_code", "keep_results", "reservation", "failed"}
 
 
-@pytest.mark.parametrize("later", [{"autosave": True}, {"hold_on_failure": "1h"}, {"task_timeout": "1h"}])
-def test_an_option_that_an_earlier_site_would_drop_is_refused_there(site, tmp_path, monkeypatch, later):
-    def first_release(frontend, op, **_):
-        assert op != "book"
-        raise Refused("nancy has another release of dask-oarnight.")
-
-    monkeypatch.setattr(Frontend, "ask", first_release)
-    script = tmp_path / "project/script.py"
-    script.parent.mkdir()
-    script.touch()
-    options = {"site": "nancy", "backend": "slurm", "state_directory": tmp_path / "laptop"}
-    with pytest.raises(Refused, match="another release"):
-        dispatch.apply(config.resolve(options | later), Program.of_script(script)).book()
-
-
 def test_a_site_that_cannot_be_reached_ends_nothing(site, run, monkeypatch):
     def unreachable(*_, **__):
         raise BackendDown("Cannot reach nancy.")

@@ -13,7 +13,7 @@ from dask_oarnight.freezing import view
 from dask_oarnight.freezing.program import Program
 from dask_oarnight.freezing.snapshot import freeze
 from dask_oarnight.night.common.staging import is_named
-from dask_oarnight.runs import events, progress_check
+from dask_oarnight.runs import events
 from dask_oarnight.runs.calls import CallLog
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.past import Past
@@ -23,6 +23,7 @@ from dask_oarnight.saving.dependencies import variables, watching
 from dask_oarnight.saving.dependencies.observation import Witness
 from dask_oarnight.saving.dependencies.packages import PackageTable
 from dask_oarnight.saving.dependencies.places import Places
+from dask_oarnight.tracking import progress_check
 
 
 def script(source, **variables):

@@ -11,9 +11,9 @@ from dask.order import order
 
 from dask_oarnight.runs.autosave_summary import AutosaveSummary
 from dask_oarnight.saving.autosave import tasks
-from dask_oarnight.saving.autosave.ledger import Ledger
-from dask_oarnight.saving.autosave.nodes import NodeTable
-from dask_oarnight.saving.autosave.planner import Planner
+from dask_oarnight.saving.autosave.ledger import SavedWork
+from dask_oarnight.saving.autosave.nodes import VertexTable
+from dask_oarnight.saving.autosave.planner import ReusePlanner
 from dask_oarnight.saving.autosave.task_saver import NotStored, TaskSaver
 
 
@@ -33,10 +33,10 @@ class Night:
         self.limit, self.seconds, self.stops_cleanly = limit, seconds, stops_cleanly
         self.directory = run.folder.autosaved("saved")
         self.summary = AutosaveSummary()
-        self.ledger = Ledger(self.directory, budget, run.number, self.summary)
+        self.ledger = SavedWork(self.directory, budget, run.number, self.summary)
         run.new_process()
-        self.table = NodeTable(lambda keys: {})
-        self.planner = Planner(
+        self.table = VertexTable(lambda keys: {})
+        self.planner = ReusePlanner(
             self.table,
             self.ledger.earlier,
             run.witness.validity,

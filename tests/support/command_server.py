@@ -16,7 +16,7 @@ from importlib import import_module
 # What the commands import only once they need it.
 _LATE_IMPORTS = """
     cryptography.x509 dask.config holidays.countries psutil rich.console rich.table yaml
-    dask_oarnight.follow dask_oarnight.report.page dask_oarnight.runs.tls
+    dask_oarnight.follow dask_oarnight.report.page dask_oarnight.transport.tls
 """
 # By the words that lead to their host and user.
 _idle_servers = defaultdict(list)

@@ -32,7 +32,7 @@ def laptop_site(testbed):
 
 def configure(laptop, sites):
     # The laptop's variables stay on the laptop, and charts cost each attempt seconds.
-    settings = {"sites": sites, "cores": 1, "job-script-prologue": ["export _OARNIGHT_PLAIN_REPORTS=1"]}
+    settings = {"sites": sites, "cores": 1, "job-script-prologue": ["export MPLBACKEND=none"]}
     laptop.configure(json.dumps({"jobqueue": {"oarnight": settings}}))
 
 

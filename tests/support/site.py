@@ -72,8 +72,8 @@ class Site:
             "LANG": "C.UTF-8",
             "XDG_STATE_HOME": f"{self.inside}-state",
             "DASK_CONFIG": f"{self.inside}-config",
-            # Charts cost each attempt seconds. See draw_charts.
-            "_OARNIGHT_PLAIN_REPORTS": "1",
+            # Charts cost each attempt seconds, and Matplotlib does not load with this. See draw_charts.
+            "MPLBACKEND": "none",
             # Each process that imports Dask would start NumPy's threads, and read the system's certificates.
             "GOTO_NUM_THREADS": "1",
             "SSL_CERT_FILE": os.devnull,
@@ -104,7 +104,7 @@ class Site:
         self.write(f"../{self.directory.name}-config/oarnight.yaml", yaml)
 
     def draw_charts(self):
-        del self.environment["_OARNIGHT_PLAIN_REPORTS"]
+        del self.environment["MPLBACKEND"]
 
     def leave_out_dask(self, roles=("scheduler", "agent"), attempt="*"):
         """For runs that need no worker: Dask is most of an attempt's cost. Returns their interpreter."""

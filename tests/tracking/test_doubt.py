@@ -85,7 +85,7 @@ def test_two_observers_of_a_killed_job_use_up_one_attempt(simulated, monkeypatch
             refresh_status(rivals.pop())
         return ["a note"]
 
-    monkeypatch.setattr("dask_oarnight.runs.progress_check.closing_notes", notes_after_a_rival_has_looked)
+    monkeypatch.setattr("dask_oarnight.tracking.progress_check.closing_notes", notes_after_a_rival_has_looked)
     assert [attempt.status for attempt in refresh_status(folder).history.attempts] == [
         "INTERRUPTED",
         "QUEUED",

@@ -293,7 +293,7 @@ def test_100_histories_with_a_follower(drive):
 
 
 def test_the_histories_find_a_follower_that_starts_too_soon(drive, monkeypatch):
-    monkeypatch.setattr("dask_oarnight.runs.predecessors.awaited", lambda *_: [])
+    monkeypatch.setattr("dask_oarnight.tracking.predecessors.awaited", lambda *_: [])
     with pytest.raises(AssertionError):
         drive(followed=True, phases=[Phase.generate], report_multiple_bugs=False)
 

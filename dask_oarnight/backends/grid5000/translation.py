@@ -10,7 +10,7 @@ from dask_oarnight.backends.base import Job, Submission
 from dask_oarnight.backends.oar import commands, parsing
 from dask_oarnight.errors import BadInput
 from dask_oarnight.options.request import Request
-from dask_oarnight.planning.slots import Availability, Host, OwnJob
+from dask_oarnight.planning.slots import Availability, NodeSchedule, OwnJob
 
 Record = Mapping[str, Any]
 _FIELDS = {
@@ -123,6 +123,6 @@ def availability(
         fits &= parsing.allows_walltime(node.get("supported_job_types", {}), request.walltime)
         if fits and state["hard"] != "dead" and name not in excluded:
             share = cores * request.gpus / gpus if request.gpus else request.cores or cores
-            hosts.append(Host(name, cluster, [bookings], share))
+            hosts.append(NodeSchedule(name, cluster, [bookings], share))
     gaps = (parsing.GAP_BEFORE, parsing.GAP_AFTER, parsing.SHORTEST_GAP)
     return Availability(hosts, 1, *gaps, cluster_cores, list(own.values()), blind)

@@ -33,9 +33,8 @@ from dask_oarnight.backends.base import (
 )
 from dask_oarnight.backends.oar import commands, fallbacks, parsing
 from dask_oarnight.backends.oar.api import Api, Unauthorized
-from dask_oarnight.backends.oar.platform import Hardware
-from dask_oarnight.errors import BackendDown, BadInput, OARNightError, Refused
-from dask_oarnight.options.complaints import Complaints
+from dask_oarnight.backends.oar.platform import Inventory
+from dask_oarnight.errors import BackendDown, BadInput, Complaints, OARNightError, Refused
 from dask_oarnight.options.request import Request
 from dask_oarnight.planning.calendar import Period, named_zone
 from dask_oarnight.planning.policy import PRODUCTION_QUEUES
@@ -137,8 +136,8 @@ class OarBackend(Backend):
         return Api(on_platform=bool(self._site_by_host_name))
 
     @cached_property
-    def _hardware(self) -> Hardware:
-        return Hardware(self._api, self.site())
+    def _hardware(self) -> Inventory:
+        return Inventory(self._api, self.site())
 
     def settle(self, request: Request) -> tuple[Request, list[str]]:
         request = with_absolute_paths(self._unreserved_if_night(request), "#OAR ", commands.LOG_OPTIONS)

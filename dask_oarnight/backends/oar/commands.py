@@ -9,8 +9,7 @@ from datetime import datetime, timezone, tzinfo
 
 from dask_oarnight import text
 from dask_oarnight.backends.base import Submission, Window, booked_cores, split_directives
-from dask_oarnight.errors import BadInput
-from dask_oarnight.options.complaints import Complaints
+from dask_oarnight.errors import BadInput, Complaints
 from dask_oarnight.options.request import Request
 from dask_oarnight.planning.durations import DAY
 

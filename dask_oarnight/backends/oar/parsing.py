@@ -22,7 +22,7 @@ from dask_oarnight.backends.base import (
 )
 from dask_oarnight.backends.oar.commands import Share
 from dask_oarnight.errors import BackendDown, Refused
-from dask_oarnight.planning.slots import Availability, Host, OwnJob, Range
+from dask_oarnight.planning.slots import Availability, NodeSchedule, OwnJob, Range
 from dask_oarnight.runs.states import Status
 
 Record = Mapping[str, Any]
@@ -224,7 +224,10 @@ def availability(
     for _, number in share.levels:
         needed *= number
     return Availability(
-        [Host(host, clusters[host], parts[host], sizes[host] / len(parts[host])) for host in sorted(parts)],
+        [
+            NodeSchedule(host, clusters[host], parts[host], sizes[host] / len(parts[host]))
+            for host in sorted(parts)
+        ],
         needed,
         GAP_BEFORE,
         GAP_AFTER,

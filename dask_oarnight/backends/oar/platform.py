@@ -22,7 +22,7 @@ def named_clusters(request: Request) -> list[str]:
     return [request.cluster] if request.cluster else [name for name, _ in request.nodes.by_cluster]
 
 
-class Hardware:
+class Inventory:
     """A site's clusters and nodes, as the API describes them."""
 
     def __init__(self, api: Api, site: str) -> None:

@@ -10,8 +10,7 @@ from typing import Literal
 from dask_oarnight.backends import queueing
 from dask_oarnight.backends.base import Submission, booked_cores, hook_name, split_directives
 from dask_oarnight.backends.queueing import Option
-from dask_oarnight.errors import BadInput
-from dask_oarnight.options.complaints import Complaints
+from dask_oarnight.errors import BadInput, Complaints
 from dask_oarnight.options.request import Request
 
 # "pro" is OpenPBS too, and "moab" is Torque behind Moab.

@@ -16,8 +16,7 @@ from dask_oarnight.backends.base import (
 )
 from dask_oarnight.backends.queueing import Machine, Option
 from dask_oarnight.backends.slurm import limits
-from dask_oarnight.errors import BadInput
-from dask_oarnight.options.complaints import Complaints
+from dask_oarnight.errors import BadInput, Complaints
 from dask_oarnight.options.request import Request
 from dask_oarnight.planning.durations import MINUTE
 

@@ -37,7 +37,7 @@ _as_imported: dict[str, tuple[object, _Digests]] = {}
 
 
 @dataclass
-class State:
+class ModuleState:
     """``values`` are by module and dotted path."""
 
     values: dict[tuple[str, str], object] = field(default_factory=dict)
@@ -136,11 +136,11 @@ def _reach(functions: Iterable[types.FunctionType], start: set[str]) -> tuple[di
     return found, names
 
 
-def changed(functions: Iterable[types.FunctionType], modules: set[str]) -> State:
+def changed(functions: Iterable[types.FunctionType], modules: set[str]) -> ModuleState:
     """``functions`` are pickled by value, and ``modules`` are imported by the pickles."""
     found, names = _reach(functions, modules)
     _import_afresh({module: now for module, now in found.items() if not _is_known(module)})
-    state, unsteady = State(), []
+    state, unsteady = ModuleState(), []
     for module, now in found.items():
         if not _is_known(module):
             state.notes.append(f"{module} cannot be imported afresh here, so its variables are not frozen.")

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from dask_oarnight import backends
 from dask_oarnight.backends.base import apply
-from dask_oarnight.night.agent import gpu_threads
-from dask_oarnight.night.common.gpus import CORES, THREAD_POOLS
+from dask_oarnight.gpus import CORES, THREAD_POOLS, gpu_threads
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.launcher import AGENT_DEFAULTS, agent_defaults

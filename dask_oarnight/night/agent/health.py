@@ -10,16 +10,13 @@ from pathlib import Path
 
 from dask_oarnight import processes
 from dask_oarnight.errors import OARNightError
+from dask_oarnight.machine_faults import Unhealthy
 from dask_oarnight.night.common.plan import interface_address
 from dask_oarnight.options.request import Request
 
 _CHECK_TIMEOUT = 120
 _PROBE_TIMEOUT = 5
 _LONGEST_OUTPUT = 20_000
-
-
-class Unhealthy(Exception):
-    """The node is not fit for work."""
 
 
 def check_scratch(scratch: Path, is_new: bool) -> None:

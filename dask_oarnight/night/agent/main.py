@@ -13,22 +13,25 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dask_oarnight import gpus
 from dask_oarnight.freezing import view
 from dask_oarnight.freezing.snapshot import Snapshot
-from dask_oarnight.night.agent import environment, fork_server, gpu_check, health
+from dask_oarnight.gpus import Gpu, gpu_check
+from dask_oarnight.machine_faults import Unhealthy
+from dask_oarnight.night.agent import environment, fork_server, health
 from dask_oarnight.night.agent.memory_watch import MemoryWatch
 from dask_oarnight.night.agent.node_ranks import NodeRanks
 from dask_oarnight.night.agent.task_watch import TaskWatch
 from dask_oarnight.night.agent.worker_logs import WorkerLogs
-from dask_oarnight.night.common import gpus, messages, process, warning
-from dask_oarnight.night.common.gpus import Gpu
-from dask_oarnight.night.common.link import Link
+from dask_oarnight.night.common import process, warning
 from dask_oarnight.night.common.placement import Placement
 from dask_oarnight.night.common.plan import Plan, forks_workers, free_port, scratch_notes, scratch_path
 from dask_oarnight.night.common.staging import Delivery, Staging
 from dask_oarnight.observer import building
 from dask_oarnight.runs import events, files, hardware, prologue_errors
 from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.transport import messages
+from dask_oarnight.transport.link import Link
 
 if TYPE_CHECKING:
     from dask_oarnight.night.agent.node_workers import NodeWorkers
@@ -57,7 +60,7 @@ def serve_node(folder: RunFolder, attempt: int, node: str) -> None:
     link = loop.run_until_complete(Link.open(plan.supervisor, folder.certificate))
     link.send(messages.AgentGreeting(node))
     if no_observer and node != plan.control_node:
-        link.send(messages.Note(f"On {node}: {building.consequence(no_observer, plan.saves_results)}"))
+        link.send(messages.AddNote(f"On {node}: {building.consequence(no_observer, plan.saves_results)}"))
     has_forkserver = False
     method = settings.get("distributed.worker.multiprocessing-method", "forkserver")
     if request.dask and forks_workers(request) and method == "forkserver":
@@ -111,7 +114,7 @@ class _Agent:
         request = self._folder.request
         own_log = self._folder.log(self._attempt, f"node-{self._node}")
         for words in (*scratch_notes(request), *prologue_errors.read(self._folder, own_log)):
-            link.send(messages.Note(words))
+            link.send(messages.AddNote(words))
         self._preparation = asyncio.create_task(self._prepare(link))
         orders = asyncio.create_task(self._obey(link))
         for number in warning.SIGNALS:
@@ -175,7 +178,7 @@ class _Agent:
         problem = ""
         try:
             await asyncio.to_thread(check)
-        except health.Unhealthy as error:
+        except Unhealthy as error:
             problem = str(error)
         finally:
             link.send(messages.NodeChecked(self._node, problem))
@@ -201,7 +204,7 @@ class _Agent:
 
         def tell(notes: list[str]) -> None:
             for words in notes:
-                link.send(messages.Note(words))
+                link.send(messages.AddNote(words))
 
         # Before the epilogue, which may clear the disk; and again after it, for the files that it makes.
         delivery = self._bring_home()
@@ -211,7 +214,7 @@ class _Agent:
             tell(health.run_epilogue(request, self._plan.directory, self._node, patience))
             delivery = self._bring_home()
             tell(delivery.notes)
-        link.send(messages.Staged(self._staging.unmatched(request.stage_out), delivery.failure))
+        link.send(messages.FilesHome(self._staging.unmatched(request.stage_out), delivery.failure))
         if request.stage_out and not delivery.failures and not is_heard:
             with suppress(OSError):  # What it did is then done again.
                 self._folder.journal("agent").record(events.Staged(attempt=self._attempt, host=self._node))
@@ -237,12 +240,12 @@ class _Agent:
             findings = await checks
             self._gpus, self._checked = findings.gpus, True
             for words in findings.notes(self._node):
-                link.send(messages.Note(words))
+                link.send(messages.AddNote(words))
             if self._folder.request.dask:
                 self._set_dask_up(findings)
             self._offer(link)
 
-    def _set_dask_up(self, findings: gpu_check.Findings) -> None:
+    def _set_dask_up(self, findings: gpu_check.CheckedGpus) -> None:
         from dask_oarnight import dask_internals
 
         process.apply_dask_settings(self._folder)
@@ -254,7 +257,7 @@ class _Agent:
         loop = asyncio.get_running_loop()
 
         def note(words: str) -> None:
-            loop.call_soon_threadsafe(link.send, messages.Note(words))
+            loop.call_soon_threadsafe(link.send, messages.AddNote(words))
 
         os.mkdir(process.worker_directory(), 0o700)
         if self._folder.request.dask:
@@ -308,7 +311,7 @@ class _Agent:
     def _reporting_trouble(self, link: Link) -> Iterator[None]:
         try:
             yield
-        except health.Unhealthy as error:
+        except Unhealthy as error:
             link.send(messages.NodeTrouble("unhealthy", str(error)))
         except _NotStaged as error:
             link.send(messages.NodeTrouble("broken", str(error)))
@@ -317,11 +320,11 @@ class _Agent:
             what = "Dask" if self._folder.request.dask else "Its agent"
             link.send(messages.NodeTrouble("broken", f"{what} cannot start in {sys.executable}: {error!r}"))
 
-    def _check(self) -> gpu_check.Findings:
+    def _check(self) -> gpu_check.CheckedGpus:
         request = self._folder.request
         if request.interface and self._plan.interface_probe:
             self._has_fast_network = health.reaches(request.interface, self._plan.interface_probe)
-        findings = gpu_check.Findings()
+        findings = gpu_check.CheckedGpus()
         if request.gpus:
             _, gpus_per_task = self._folder.record.task_size or (1, 1)
             # A rank takes the card of its number, and a measurement needs the same cards everywhere.

@@ -7,9 +7,10 @@ from collections import deque
 from collections.abc import Callable
 
 from dask_oarnight import text
-from dask_oarnight.night.common import memory, messages, process, task_table
-from dask_oarnight.night.common.link import Link
+from dask_oarnight.night.common import memory, process, task_table
 from dask_oarnight.runs.worker_names import node_of
+from dask_oarnight.transport import messages
+from dask_oarnight.transport.link import Link
 
 _PERIOD = 0.5
 # A nanny in another process cannot be overheard, but its worker may have been seen this close to its limit.

@@ -8,15 +8,16 @@ import sys
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from dask_oarnight import processes
+from dask_oarnight import gpus, processes
 from dask_oarnight.freezing.snapshot import Snapshot
-from dask_oarnight.night.common import cgroups, gpus, logs, memory, messages, process
-from dask_oarnight.night.common.link import Link
+from dask_oarnight.night.common import cgroups, logs, memory, process
 from dask_oarnight.night.common.logs import Copier, Spool
 from dask_oarnight.night.common.plan import Plan
 from dask_oarnight.runs.files import private_opener
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.worker_names import RANK
+from dask_oarnight.transport import messages
+from dask_oarnight.transport.link import Link
 
 
 class NodeRanks:

@@ -18,18 +18,19 @@ from distributed.utils import get_ip
 
 from dask_oarnight import dask_internals
 from dask_oarnight.freezing.commands import STARTUP
+from dask_oarnight.gpus import Gpu
+from dask_oarnight.gpus import variables as gpu_variables
 from dask_oarnight.night.agent.preloads import Preloads
 from dask_oarnight.night.agent.sizing import WorkerSize, divide
-from dask_oarnight.night.common import cgroups, joined, messages, process
-from dask_oarnight.night.common.gpus import Gpu
-from dask_oarnight.night.common.gpus import variables as gpu_variables
-from dask_oarnight.night.common.link import Link
+from dask_oarnight.night.common import cgroups, joined, process
 from dask_oarnight.night.common.plan import LOOPBACK, Plan, forks_workers
 from dask_oarnight.options import variables
 from dask_oarnight.options.request import STOCK_WORKER
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.tls import CLEAR_PROTOCOL, dask_security
 from dask_oarnight.runs.worker_names import worker_name
+from dask_oarnight.transport import messages
+from dask_oarnight.transport.link import Link
+from dask_oarnight.transport.tls import CLEAR_PROTOCOL, dask_security
 
 logger = logging.getLogger("dask_oarnight.agent")
 
@@ -70,7 +71,7 @@ class NodeWorkers:
         # Dask's death_timeout also counts imports and preloads, so these workers go without.
         self._failed_once: set[str] = set()
         for words in notes:
-            link.send(messages.Note(words))
+            link.send(messages.AddNote(words))
         self._offer()
 
     def _offer(self) -> None:
@@ -144,7 +145,7 @@ class NodeWorkers:
         self._failed_once.add(name)
         if time.monotonic() - began >= self._request.death_timeout:
             words = "A worker took longer than death_timeout to start. It was started again, with no limit."
-            self._link.send(messages.Note(words))
+            self._link.send(messages.AddNote(words))
         return True
 
     def _interface(self) -> str | None:

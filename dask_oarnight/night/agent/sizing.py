@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from dask.utils import format_bytes, parse_bytes
 from distributed.deploy.utils import nprocesses_nthreads
 
-from dask_oarnight.night.common.gpus import Gpu
+from dask_oarnight.gpus import Gpu
 from dask_oarnight.options.request import Request
 from dask_oarnight.runs.worker_names import node_of
 

@@ -12,11 +12,12 @@ from functools import partial
 import psutil
 
 from dask_oarnight.freezing.snapshot import Snapshot
-from dask_oarnight.night.common import activity, messages, process, stacks, task_table
-from dask_oarnight.night.common.gpus import Gpu
-from dask_oarnight.night.common.link import Link
-from dask_oarnight.night.common.task_table import Entry, WorkerTasks
+from dask_oarnight.gpus import Gpu
+from dask_oarnight.night.common import activity, process, stacks, task_table
+from dask_oarnight.night.common.task_table import RunningTask, WorkerTasks
 from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.transport import messages
+from dask_oarnight.transport.link import Link
 
 _BUSY_GPU_PERCENT = 3
 _GPU_TIMEOUT = 20
@@ -31,7 +32,7 @@ class TaskWatch:
         self._gpus = [gpu.uuid or gpu.name for gpu in gpus]
         self._meter = activity.Meter(psutil.Process().pid, False, partial(activity.is_stray_of, folder))
         self._changes: dict[int, int] = {}
-        self._reported: set[Entry] = set()
+        self._reported: set[RunningTask] = set()
         self._loops = [asyncio.create_task(self._report_activity())] if self._request.stall_warning else []
         # A campaign's task is a process, which it ends by itself.
         if self._request.task_timeout and not folder.record.campaign:
@@ -62,7 +63,7 @@ class TaskWatch:
                 self._link.send(message)
 
     def _overdue(self, limit: int) -> list[messages.Overdue]:
-        def late(table: WorkerTasks) -> set[Entry]:
+        def late(table: WorkerTasks) -> set[RunningTask]:
             return {entry for entry in table.entries if time.monotonic() - entry.began > limit}
 
         suspects = {entry for table in self._tables() for entry in late(table)}
@@ -85,7 +86,7 @@ class TaskWatch:
         self._meter.was_busy(self._changes)
         return sorted(tasks, key=lambda task: -task.seconds)[:_MOST_REPORTED]
 
-    def _describe(self, table: WorkerTasks, entries: list[Entry]) -> list[messages.RunningTask]:
+    def _describe(self, table: WorkerTasks, entries: list[RunningTask]) -> list[messages.RunningTask]:
         by_thread = stacks.take(table.stack_file, self._snapshot)
         return [
             messages.RunningTask(

@@ -15,7 +15,7 @@ from dask_oarnight.options.request import STOCK_WORKER, Request
 from dask_oarnight.runs import files, typed_json
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.paths import StatePaths
-from dask_oarnight.runs.tls import CLEAR_PROTOCOL
+from dask_oarnight.transport.tls import CLEAR_PROTOCOL
 
 LOOPBACK = "127.0.0.1"
 

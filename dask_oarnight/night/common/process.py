@@ -17,7 +17,7 @@ from dask_oarnight.freezing.view import View, booked_code
 from dask_oarnight.night.common.plan import Plan, host_file
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RUN_VARIABLE, RunFolder
-from dask_oarnight.runs.openssl import isolate_socket_errors
+from dask_oarnight.transport.openssl import isolate_socket_errors
 
 RUN, ATTEMPT, SCRATCH = RUN_VARIABLE, "OARNIGHT_ATTEMPT", "OARNIGHT_SCRATCH"
 

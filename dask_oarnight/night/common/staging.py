@@ -2,14 +2,13 @@
 
 import filecmp
 import os
-import re
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
-from itertools import count
+from functools import cache
+from itertools import count, product
 from pathlib import Path, PurePath
 
 from dask_oarnight import text
@@ -17,59 +16,46 @@ from dask_oarnight.freezing import view
 from dask_oarnight.night.common.placement import Placement
 from dask_oarnight.runs import files
 
-# What a pattern still asks of a path, one entry for each folder level. Empty: all from here down is named.
-_Levels = tuple[str, ...]
 _COPIES_AT_ONCE = 4
-_ALTERNATIVES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
 
-def _spellings(pattern: str) -> set[str]:
-    """The pattern as it is, and with each choice that its braces offer."""
-    braces = _ALTERNATIVES.search(pattern)
-    if not braces:
-        return {pattern}
-    before, after = pattern[: braces.start()], pattern[braces.end() :]
-    choices = (_spellings(before + choice + after) for choice in braces[1].split(","))
-    return {pattern}.union(*choices)
+class _Pattern:
+    """One of ``stage_out``. A folder that it names comes whole, and a name such as ``run[1]`` also means itself."""
+
+    def __init__(self, typed: str) -> None:
+        import bracex
+        from wcmatch import glob
+
+        def matcher(paths: Iterable[Sequence[str]]) -> Callable[[PurePath], bool]:
+            patterns = ["/".join(levels) for levels in paths]
+            return glob.compile(patterns, flags=glob.GLOBSTAR | glob.DOTGLOB, limit=0).match
+
+        spellings = map(_levels, {typed, *bracex.expand(typed, limit=0)})
+        wanted = {
+            path for levels in spellings for path in product(*({one, glob.escape(one)} for one in levels))
+        }
+        ways = {levels[:depth] for levels in wanted for depth in range(1, len(levels) + 1)}
+        self.names = matcher([*wanted, *((*levels, "**") for levels in wanted)])
+        self.passes = matcher(ways)
+        self.spells_out = matcher(way for way in ways if "**" not in way)
 
 
-def _levels(pattern: str) -> _Levels:
+_pattern = cache(_Pattern)
+
+
+def _levels(pattern: str) -> list[str]:
     levels: list[str] = []
     for part in PurePath(pattern).parts:
         # "**.csv" is a common slip for "**/*.csv".
         levels += ["**", part[1:]] if part.startswith("**") and part != "**" else [part]
     if levels and (pattern.endswith("/") or levels[-1] == "**"):
         levels.append("*")
-    return tuple(levels)
-
-
-def _compile(pattern: str) -> set[_Levels]:
-    return {_levels(spelling) for spelling in _spellings(pattern)}
-
-
-def _fits(name: str, level: str) -> bool:
-    return name == level or fnmatchcase(name, level)
-
-
-def _descend(wanted: Iterable[_Levels], name: str) -> set[_Levels]:
-    """What is left of the patterns below an entry of that name."""
-    left: set[_Levels] = set()
-    for levels in wanted:
-        if not levels:
-            left.add(())
-        elif levels[0] == "**":
-            left |= {levels, *_descend([levels[1:]], name)}
-        elif _fits(name, levels[0]):
-            left.add(levels[1:])
-    return left
+    return levels
 
 
 def is_named(relative_path: str | os.PathLike[str], patterns: Iterable[str]) -> bool:
     """Whether ``stage_out=patterns`` would bring home a file at that path under scratch."""
-    wanted = {levels for pattern in patterns for levels in _compile(pattern)}
-    for name in PurePath(relative_path).parts:
-        wanted = _descend(wanted, name)
-    return () in wanted
+    return any(_pattern(typed).names(PurePath(relative_path)) for typed in patterns)
 
 
 def unmatched_notes(unmatched_by_node: Sequence[Sequence[str]]) -> list[str]:
@@ -166,7 +152,7 @@ class Staging:
 
     def _due(self, patterns: Iterable[str], delivery: Delivery) -> Iterator[tuple[Path, tuple[int, ...]]]:
         for pattern in patterns:
-            for source in self._find(self._scratch, _compile(pattern), pattern, delivery):
+            for source in self._find(self._scratch, _pattern(pattern), delivery):
                 if self._arriving and source.is_relative_to(self._arriving):
                     continue
                 with self._noting_failure(source, delivery):
@@ -186,25 +172,27 @@ class Staging:
             delivery.failures.append(f"{source.relative_to(self._scratch)} ({error.strerror or error})")
             delivery.lacks_room |= files.is_lack_of_room(error)
 
-    def _find(self, folder: Path, wanted: set[_Levels], pattern: str, delivery: Delivery) -> Iterator[Path]:
+    def _find(self, folder: Path, pattern: _Pattern, delivery: Delivery) -> Iterator[Path]:
         """Files, empty folders, and the links that are not followed."""
         try:
-            entries = {path: _descend(wanted, path.name) for path in sorted(folder.iterdir())}
-            folders = {path for path, left in entries.items() if left and self._is_entered(path, pattern)}
+            entries = {path: path.relative_to(self._scratch) for path in sorted(folder.iterdir())}
+            named = {path for path, relative in entries.items() if pattern.names(relative)}
+            on_the_way = named | {path for path, relative in entries.items() if pattern.passes(relative)}
+            folders = {path for path in on_the_way if self._is_entered(path, pattern)}
         except FileNotFoundError:
             return
         except OSError as error:
             delivery.failures.append(f"{folder.relative_to(self._scratch)} ({error.strerror})")
             return
-        if not entries and () in wanted and folder != self._scratch:
+        if not entries and folder != self._scratch and pattern.names(folder.relative_to(self._scratch)):
             yield folder
-        for path, left in entries.items():
+        for path in entries:
             if path in folders:
-                yield from self._find(path, left, pattern, delivery)
-            elif () in left and (os.path.isfile(path) or os.path.islink(path)):
+                yield from self._find(path, pattern, delivery)
+            elif path in named and (os.path.isfile(path) or os.path.islink(path)):
                 yield path
 
-    def _is_entered(self, path: Path, pattern: str) -> bool:
+    def _is_entered(self, path: Path, pattern: _Pattern) -> bool:
         if not path.is_symlink():
             return path.is_dir()
         if not os.path.isdir(path):
@@ -215,11 +203,7 @@ class Staging:
         if destination.is_relative_to(self._scratch.resolve()):
             return True
         # It may lead to a whole data set, so the pattern must spell out the way to it.
-        names = path.relative_to(self._scratch).parts
-        return any(
-            len(names) <= len(levels) and "**" not in levels[: len(names)] and all(map(_fits, names, levels))
-            for levels in _compile(pattern)
-        )
+        return pattern.spells_out(path.relative_to(self._scratch))
 
     def _deliver(self, source: Path, target: Path) -> list[str]:
         """Publish a whole copy under the first name that is free. Returns what the user should know."""

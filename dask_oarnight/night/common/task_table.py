@@ -73,7 +73,7 @@ def _offset(slot: int) -> int:
     return _FIRST_SLOT + slot * _SLOT.size
 
 
-class Entry(NamedTuple):
+class RunningTask(NamedTuple):
     """A running task. ``thread`` is zero for one that runs in the event loop, or in another process."""
 
     began: float
@@ -88,7 +88,7 @@ class WorkerTasks:
     pid: int
     worker: str
     changes: int
-    entries: list[Entry]
+    entries: list[RunningTask]
     stack_file: Path
 
 
@@ -117,7 +117,7 @@ def _read(directory: Path, pid: int) -> WorkerTasks | None:
         changes, used = _COUNTS.unpack(file.read(_COUNTS.size))
         (worker,) = _NAME.unpack(file.read(_NAME.size))
         slots = _SLOT.iter_unpack(file.read(used * _SLOT.size))
-        entries = [Entry(began, thread, _text(name)) for began, thread, name in slots if began]
+        entries = [RunningTask(began, thread, _text(name)) for began, thread, name in slots if began]
         return WorkerTasks(pid, _text(worker), changes, entries, path.with_suffix(".stack"))
     return None
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from types import FrameType
 
 from dask_oarnight.backends.base import WARNING_SIGNAL
-from dask_oarnight.night.common import messages
-from dask_oarnight.night.common.link import BlockingLink
+from dask_oarnight.transport import messages
+from dask_oarnight.transport.link import BlockingLink
 
 SIGNALS = (signal.SIGTERM, WARNING_SIGNAL)
 

@@ -15,19 +15,19 @@ from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
 
 from dask_oarnight.dask_internals import graphs
-from dask_oarnight.night.common import autosave_messages as messages
 from dask_oarnight.night.common.places import validity_for
 from dask_oarnight.night.common.plan import Plan
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.saving.autosave.ledger import Ledger
-from dask_oarnight.saving.autosave.nodes import Node, NodeTable
-from dask_oarnight.saving.autosave.planner import GraphPlan, Planner
-from dask_oarnight.saving.autosave.tasks import Outcome
+from dask_oarnight.saving.autosave.ledger import SavedWork
+from dask_oarnight.saving.autosave.nodes import Vertex, VertexTable
+from dask_oarnight.saving.autosave.planner import GraphPlan, ReusePlanner
+from dask_oarnight.saving.autosave.tasks import TaskReport
 from dask_oarnight.saving.dependencies import script_progress
 from dask_oarnight.saving.dependencies.lasting_state import Surroundings
 from dask_oarnight.saving.dependencies.validity import Validity
 from dask_oarnight.saving.store.records import Value
+from dask_oarnight.transport import autosave_messages as messages
 
 logger = logging.getLogger("dask_oarnight")
 
@@ -74,17 +74,19 @@ class Autosaver(SchedulerPlugin):
         self._summary_file = folder.autosave_summary_file(attempt)
         directory = folder.autosaved(Path(validity.places.results).name)
         # A script that is mended and run again in the same attempt adds to its figures.
-        self._ledger = Ledger(
+        self._ledger = SavedWork(
             directory, folder.request.autosave_budget, attempt, folder.autosave_summary(attempt)
         )
-        self._table = NodeTable(self._digest_scattered)
-        self._planner = Planner(self._table, self._ledger.earlier, validity, directory, self._surroundings)
+        self._table = VertexTable(self._digest_scattered)
+        self._planner = ReusePlanner(
+            self._table, self._ledger.earlier, validity, directory, self._surroundings
+        )
         self._known_surroundings: list[Surroundings] = []
         self._has_waited = False
         self._plans: dict[str, GraphPlan] = {}
         # Nodes that could not be loaded, by the key that computes them again: before it is planned, and after.
-        self._failed_loads: dict[Key, Node] = {}
-        self._twins: dict[Key, Node] = {}
+        self._failed_loads: dict[Key, Vertex] = {}
+        self._twins: dict[Key, Vertex] = {}
         self._is_off, self._can_write = False, True
         self._writing, self._has_news = asyncio.Lock(), asyncio.Event()
         self._published: object = None
@@ -111,7 +113,7 @@ class Autosaver(SchedulerPlugin):
 
     # In Dask's thread for graphs.
 
-    def _rewrite(self, submission: graphs.Submission) -> GraphPlan | None:
+    def _rewrite(self, submission: graphs.SentGraph) -> GraphPlan | None:
         self._planner.working_directory = self._scheduler.get_metadata([messages.WORKING_DIRECTORY], None)
         if self._ledger.earlier:
             self._planner.seen_by_script = script_progress.read(self._planner.validity.places.scratch)
@@ -122,7 +124,7 @@ class Autosaver(SchedulerPlugin):
     def _on_loop(self, work: Coroutine[Any, Any, Result]) -> Result:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
-    def _plan(self, submission: graphs.Submission) -> GraphPlan | None:
+    def _plan(self, submission: graphs.SentGraph) -> GraphPlan | None:
         key = next((key for key in submission.wanted if key in self._failed_loads), None)
         if key is not None:
             return self._plan_again(key)
@@ -155,7 +157,7 @@ class Autosaver(SchedulerPlugin):
 
     # On the scheduler's loop.
 
-    async def _settle(self, submission: graphs.Submission, plan: GraphPlan | None) -> None:
+    async def _settle(self, submission: graphs.SentGraph, plan: GraphPlan | None) -> None:
         self._ledger.note_sender(submission.sender)
         self._ledger.summary.script_resumes = bool(self._planner.seen_by_script.newest)
         if plan:
@@ -240,7 +242,7 @@ class Autosaver(SchedulerPlugin):
         if self._is_off:
             return
         seconds = sum(phase["stop"] - phase["start"] for phase in phases if phase["action"] == "compute")
-        outcome = Outcome.received(report) if report else None
+        outcome = TaskReport.received(report) if report else None
         if outcome and outcome.has_altered:
             self._forget_surroundings()
         self._ledger.finish(key, outcome, seconds)
@@ -282,7 +284,7 @@ class Autosaver(SchedulerPlugin):
             await asyncio.wait_for(asyncio.gather(*by_worker), patience)
         await self.flush()
 
-    async def _store_on(self, address: str, nodes: list[Node], sizes: Mapping[Key, int]) -> None:
+    async def _store_on(self, address: str, nodes: list[Vertex], sizes: Mapping[Key, int]) -> None:
         batch, size = [], 0
         for node in nodes:
             if not node.is_covered:

@@ -10,7 +10,7 @@ from distributed import Scheduler
 from tornado import httputil, routing, web
 
 from dask_oarnight import dask_internals
-from dask_oarnight.night.common.messages import DashboardAddress
+from dask_oarnight.transport.messages import DashboardAddress
 
 
 class _LoginPage(web.RequestHandler):

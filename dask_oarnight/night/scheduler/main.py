@@ -13,21 +13,22 @@ from distributed.core import Status
 
 from dask_oarnight import dask_internals
 from dask_oarnight.dask_internals import gpu_work
-from dask_oarnight.night.common import messages, process
-from dask_oarnight.night.common.link import Link
+from dask_oarnight.night.common import process
 from dask_oarnight.night.common.plan import LOOPBACK, Plan
 from dask_oarnight.night.scheduler import dashboard
 from dask_oarnight.night.scheduler.leftovers import Leftovers
 from dask_oarnight.night.scheduler.node_checks import NodeChecks
 from dask_oarnight.night.scheduler.paused import PausedWorkers
-from dask_oarnight.night.scheduler.recorder import Recorder
+from dask_oarnight.night.scheduler.recorder import MetricsRecorder
 from dask_oarnight.night.scheduler.replacement import RuinedWorkers
 from dask_oarnight.night.scheduler.reroute import Rerouter
 from dask_oarnight.night.scheduler.timeouts import Timeouts
 from dask_oarnight.night.scheduler.unplaceable import UnplaceableTasks
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.tls import dask_security
 from dask_oarnight.runs.worker_names import node_of
+from dask_oarnight.transport import messages
+from dask_oarnight.transport.link import Link
+from dask_oarnight.transport.tls import dask_security
 
 if TYPE_CHECKING:
     from dask_oarnight.night.scheduler.autosave import Autosaver
@@ -71,7 +72,7 @@ async def _serve(folder: RunFolder, attempt: int, plan: Plan) -> None:
         raise error.__cause__ or error from None
     link = await Link.open(plan.supervisor, folder.certificate)
     autosaver = _start_autosave(scheduler, folder, attempt, plan, link)
-    recorder = Recorder(scheduler, folder, attempt)
+    recorder = MetricsRecorder(scheduler, folder, attempt)
     orders = _SupervisorPlugin(scheduler, link, autosaver)
     checks, leftovers = NodeChecks(scheduler, folder.request, plan, link.send), Leftovers(scheduler)
     rerouter = Rerouter(scheduler, folder.request, checks, orders.retire, recorder.count_retry)
@@ -83,8 +84,9 @@ async def _serve(folder: RunFolder, attempt: int, plan: Plan) -> None:
         scheduler.add_plugin(plugin)
     rerouter.install()
     link.send(messages.SchedulerGreeting(pages))
+    dask_internals.probe()
     for words in dask_internals.fallbacks:
-        link.send(messages.Note(words))
+        link.send(messages.AddNote(words))
     orders.spawn(recorder.record())
     orders.spawn(unplaceable.watch())
     orders.spawn(PausedWorkers(scheduler, link.send, orders.set_aside).watch())
@@ -116,7 +118,7 @@ def _start_autosave(
         return None
     from dask_oarnight.night.scheduler import autosave
 
-    return autosave.start(scheduler, folder, attempt, plan, lambda words: link.send(messages.Note(words)))
+    return autosave.start(scheduler, folder, attempt, plan, lambda words: link.send(messages.AddNote(words)))
 
 
 def workers_of_node(scheduler: Scheduler, name: str) -> set[str]:
@@ -130,7 +132,7 @@ def workers_of_node(scheduler: Scheduler, name: str) -> set[str]:
 
 async def _await_tasks(leftovers: Leftovers, link: Link, is_stopping: bool) -> None:
     for words in await leftovers.settle(names_dropped=not is_stopping):
-        link.send(messages.Note(words))
+        link.send(messages.AddNote(words))
     link.send(messages.TasksEnded())
 
 

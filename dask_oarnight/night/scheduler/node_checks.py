@@ -7,10 +7,10 @@ from contextlib import suppress
 
 from distributed import Scheduler
 
-from dask_oarnight.night.common import messages
 from dask_oarnight.night.common.plan import Plan
 from dask_oarnight.options.request import Request
 from dask_oarnight.runs.worker_names import node_of
+from dask_oarnight.transport import messages
 
 # Longer than any one check may take.
 _CHECK_PATIENCE, _PATH_PATIENCE = 200, 10

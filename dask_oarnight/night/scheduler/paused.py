@@ -10,9 +10,9 @@ from distributed.core import Status
 from distributed.scheduler import WorkerState
 
 from dask_oarnight import dask_internals, text
-from dask_oarnight.night.common import messages
 from dask_oarnight.night.scheduler.replacement import move_results_away
 from dask_oarnight.runs.worker_names import node_of
+from dask_oarnight.transport import messages
 
 # How long it must be idle with its memory not falling, and how long its successor may take to start.
 _PATIENCE, _START = 5, 300

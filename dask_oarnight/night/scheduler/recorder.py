@@ -13,11 +13,10 @@ from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
 
 from dask_oarnight.errors import DamagedRun
-from dask_oarnight.night.common.gpus import USE_METRIC
+from dask_oarnight.gpus import USE_METRIC
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
-from dask_oarnight.runs.metrics import ErrorGroup, Metrics
-from dask_oarnight.runs.progress import Progress
+from dask_oarnight.runs.metrics import ErrorGroup, Metrics, Progress
 from dask_oarnight.runs.worker_names import node_of
 
 _MOST_POINTS, _MOST_KINDS, _MOST_ERRORS = 240, 100, 30
@@ -95,7 +94,7 @@ class Tally:
                 self._forgotten.popitem(last=False)
 
 
-class Recorder(SchedulerPlugin):
+class MetricsRecorder(SchedulerPlugin):
     """Writes an attempt's ``progress.json`` and ``metrics.json``."""
 
     name = "oarnight-recorder"

@@ -7,8 +7,8 @@ from typing import Any
 
 from distributed import Scheduler, SchedulerPlugin
 
-from dask_oarnight.night.common import messages
-from dask_oarnight.night.common.gpus import RUINED_TOPIC
+from dask_oarnight.gpus import RUINED_TOPIC
+from dask_oarnight.transport import messages
 
 # For moving the worker's results away: seconds, and bytes a second. A worker whose loop is blocked serves none.
 _LEAST_PATIENCE, _MOST_PATIENCE, _SLOW_NETWORK = 5, 120, 50 * 10**6
@@ -38,7 +38,9 @@ class RuinedWorkers(SchedulerPlugin):
             self._replacements.add(task)
             task.add_done_callback(self._replacements.discard)
             self._send(
-                messages.Note(f"A task ruined its GPU context with {msg['cause']}: its worker was replaced.")
+                messages.AddNote(
+                    f"A task ruined its GPU context with {msg['cause']}: its worker was replaced."
+                )
             )
 
     async def _replace(self, address: str, name: str, pid: int) -> None:

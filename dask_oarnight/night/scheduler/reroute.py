@@ -8,9 +8,8 @@ from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
 from distributed.scheduler import TaskState
 
-from dask_oarnight import dask_internals, text
+from dask_oarnight import dask_internals, machine_faults, text
 from dask_oarnight.dask_internals import Restrictions
-from dask_oarnight.night.common import machine_faults
 from dask_oarnight.night.scheduler.fault_detector import Failure, FaultDetector
 from dask_oarnight.night.scheduler.node_checks import NodeChecks
 from dask_oarnight.options.request import Request

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from distributed import Scheduler
 
 from dask_oarnight import dask_internals, text
-from dask_oarnight.night.common import messages, task_table
+from dask_oarnight.night.common import task_table
 from dask_oarnight.night.scheduler.replacement import move_results_away
 from dask_oarnight.runs.worker_names import node_of
+from dask_oarnight.transport import messages
 
 # Tasks that began together pass the limit a moment apart, and should cost one worker and not several.
 _GATHERING = 0.5
@@ -51,5 +52,5 @@ class Timeouts:
                 words += f" It was at {seen.stack}." if seen.stack else ""
                 dask_internals.fail_task(self._scheduler, task, address, TimeoutError(words))
                 self._send(
-                    messages.Note(f"task_timeout ended one or more tasks of the kind {task.prefix.name}.")
+                    messages.AddNote(f"task_timeout ended one or more tasks of the kind {task.prefix.name}.")
                 )

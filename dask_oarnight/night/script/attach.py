@@ -16,9 +16,9 @@ from distributed.core import rpc
 
 from dask_oarnight import dask_internals, text
 from dask_oarnight.dask_internals import gpu_work
-from dask_oarnight.night.common.autosave_messages import WORKING_DIRECTORY
 from dask_oarnight.night.context import Session, session
-from dask_oarnight.runs.tls import dask_security
+from dask_oarnight.transport.autosave_messages import WORKING_DIRECTORY
+from dask_oarnight.transport.tls import dask_security
 
 
 def warn(own: Session, words: str) -> None:

@@ -1,5 +1,6 @@
 """Runs the frozen script as ``__main__``, or calls the frozen function."""
 
+import io
 import os
 import runpy
 import signal
@@ -9,18 +10,20 @@ import time
 import traceback
 import types
 from contextlib import suppress
+from typing import NoReturn
 
 from dask_oarnight import text
 from dask_oarnight.errors import OARNightError
 from dask_oarnight.freezing import import_hooks
 from dask_oarnight.freezing.program import Program
-from dask_oarnight.night.common import messages, process, stacks, warning
-from dask_oarnight.night.common.link import BlockingLink
+from dask_oarnight.night.common import process, stacks, warning
 from dask_oarnight.night.common.plan import Plan
-from dask_oarnight.night.script import executable, function, standard_input
+from dask_oarnight.night.script import executable, function
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.script_error import ScriptError
 from dask_oarnight.runs.worker_names import RANK
+from dask_oarnight.transport import messages
+from dask_oarnight.transport.link import BlockingLink
 
 _EXIT_GRACE = 3
 _OUR_FRAMES = (__name__, function.__name__, import_hooks.__name__, "runpy")
@@ -48,7 +51,7 @@ def run_script(folder: RunFolder, attempt: int, ranks_to_gather: str | None = No
     if rank is None:
         stacks.allow(folder.script_stack(attempt))
     sys.argv = list(program.argv)
-    standard_input.refuse_reading()
+    refuse_reading()
     signal.signal(signal.SIGTERM, _leave)
     warning.heed(plan.supervisor, folder.certificate)
     main = sys.modules["__main__"] = types.ModuleType("__main__")
@@ -128,3 +131,24 @@ def _file_as_typed(program: Program) -> str:
 def _leave(number: int, _: object) -> None:
     """So that the script's files are closed."""
     sys.exit(128 + number)
+
+
+_WORDS = "Standard input is not kept for the night. Put the input in a file, and name that in the arguments."
+
+
+class _Absent(io.FileIO):
+    def readinto(self, *_: object) -> NoReturn:
+        from dask_oarnight.night.context import session
+
+        # The script may catch the error.
+        if own := session():
+            own.note(f"The script tried to read its input. {_WORDS}")
+        raise OSError(_WORDS)
+
+    read = readall = readinto
+
+
+def refuse_reading() -> None:
+    raw = _Absent(0, closefd=False)
+    raw.name = "<stdin>"
+    sys.stdin = sys.__stdin__ = io.TextIOWrapper(io.BufferedReader(raw), "utf-8")  # type: ignore[misc]

@@ -9,9 +9,9 @@ from distributed.core import Status
 from distributed.deploy.spec import ProcessInterface
 from distributed.objects import SchedulerInfo
 
-from dask_oarnight.night.common.messages import Roster, Scale
 from dask_oarnight.night.context import Session
 from dask_oarnight.night.script import attach
+from dask_oarnight.transport.messages import Roster, Scale
 
 
 class SchedulerStandIn(ProcessInterface):

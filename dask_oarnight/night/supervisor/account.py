@@ -14,7 +14,7 @@ _MOST_NOTES = 100
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Ending:
     """How the attempt ends. The journal's event of that name adds when, and whether it stalled."""
 
     status: Status

@@ -9,17 +9,17 @@ from contextlib import ExitStack, suppress
 
 from dask_oarnight import text
 from dask_oarnight.booking import chains, giving_back
-from dask_oarnight.runs import files, predecessors
+from dask_oarnight.runs import files
 from dask_oarnight.runs.attempt import Attempt
 from dask_oarnight.runs.claims import Claimed
 from dask_oarnight.runs.events import Note, Overruled, Vanished, Withdrawn
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.history import History
 from dask_oarnight.runs.journal import Journal
-from dask_oarnight.runs.predecessors import Stage
 from dask_oarnight.runs.states import Status
 from dask_oarnight.runs.update_log import UpdateLog
-from dask_oarnight.tracking import missed_nights
+from dask_oarnight.tracking import missed_nights, predecessors
+from dask_oarnight.tracking.predecessors import Stage
 
 _CLAIM_PATIENCE = 60
 

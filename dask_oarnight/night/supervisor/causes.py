@@ -4,11 +4,11 @@ import os
 import time
 from dataclasses import replace
 
-from dask_oarnight.night.common import messages
-from dask_oarnight.night.supervisor.account import Account, Verdict
+from dask_oarnight.night.supervisor.account import Account, Ending
 from dask_oarnight.runs import files, prologue_errors
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.states import Status
+from dask_oarnight.transport import messages
 
 _MOST_NOTES = 3
 # A time-out is put down to memory if a worker was killed for it in this last share of the attempt.
@@ -35,7 +35,7 @@ class Causes:
         if news.is_kill:
             self._last_kill = time.monotonic(), news.text
 
-    def explain(self, verdict: Verdict, is_stalled: bool = False) -> Verdict:
+    def explain(self, verdict: Ending, is_stalled: bool = False) -> Ending:
         if verdict.status in (Status.COMPLETED, Status.CANCELLED):
             return verdict
         reason, cause = verdict.reason or "", verdict.cause
@@ -59,7 +59,7 @@ class Causes:
             verdict, reason=" ".join([reason.rstrip(".") + "." if new else reason, *new]), cause=cause
         )
 
-    def _is_memory(self, verdict: Verdict, killed_at: float) -> bool:
+    def _is_memory(self, verdict: Ending, killed_at: float) -> bool:
         if verdict.status is Status.TIMED_OUT:
             return not verdict.cause and time.monotonic() - killed_at < _LATELY * (
                 time.monotonic() - self._began

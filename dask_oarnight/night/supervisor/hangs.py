@@ -8,16 +8,17 @@ from collections.abc import Callable, Iterable
 
 from dask_oarnight import text
 from dask_oarnight.freezing.snapshot import Snapshot
-from dask_oarnight.night.common import activity, messages, stacks
-from dask_oarnight.night.common.link import Link
+from dask_oarnight.night.common import activity, stacks
 from dask_oarnight.night.common.logs import Spool
-from dask_oarnight.night.common.messages import RunningTask
 from dask_oarnight.night.supervisor.account import Account
 from dask_oarnight.night.supervisor.children import settled
 from dask_oarnight.night.supervisor.script_process import ScriptProcess
 from dask_oarnight.runs import events
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.worker_names import node_of
+from dask_oarnight.transport import messages
+from dask_oarnight.transport.link import Link
+from dask_oarnight.transport.messages import RunningTask
 
 _MOST_ALERTS, _MOST_PLACES, _MOST_TASKS = 3, 4, 5
 _LOOKS_TO_RECOVER = 10

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from dask_oarnight.night.common.plan import Plan
-from dask_oarnight.night.supervisor.account import Account, Verdict, logger
+from dask_oarnight.night.supervisor.account import Account, Ending, logger
 from dask_oarnight.runs import events
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.states import Status
@@ -24,14 +24,14 @@ class Hold:
         # A Sacred queue takes no failed entry twice in one attempt.
         self._length = 0 if folder.record.campaign == "sacred" else folder.request.hold_on_failure or 0
         # While it lasts: why, and the version of the code that failed.
-        self._failure: Verdict | None = None
+        self._failure: Ending | None = None
         self._version = 0
 
     @property
     def is_wanted(self) -> bool:
         return self._length > 0
 
-    async def wait_for_fix(self, failure: Verdict, plan: Plan, is_ending: Callable[[], bool]) -> bool:
+    async def wait_for_fix(self, failure: Ending, plan: Plan, is_ending: Callable[[], bool]) -> bool:
         """Returns whether there is new code to run."""
         until = min(time.time() + self._length, plan.deadline)
         try:
@@ -70,7 +70,7 @@ class Hold:
             if any(update.code > self._version for update in self._log.close()):
                 self._failure = None
 
-    def ending(self, verdict: Verdict) -> Verdict:
+    def ending(self, verdict: Ending) -> Ending:
         """Whatever ends a hold, short of the user, the cause is the script's failure."""
         if self._failure:
             self._close()

@@ -16,13 +16,12 @@ from dask_oarnight.booking import chains
 from dask_oarnight.errors import DamagedRun, OARNightError
 from dask_oarnight.freezing import changes
 from dask_oarnight.freezing.snapshot import Snapshot
-from dask_oarnight.night.common import memory, messages, plan
-from dask_oarnight.night.supervisor import admission, signals, validity
-from dask_oarnight.night.supervisor.account import Account, Verdict, logger
+from dask_oarnight.night.common import memory, plan
+from dask_oarnight.night.supervisor import admission, time_limits, validity
+from dask_oarnight.night.supervisor.account import Account, Ending, logger
 from dask_oarnight.night.supervisor.agent_launcher import AgentLauncher
 from dask_oarnight.night.supervisor.causes import Causes
-from dask_oarnight.night.supervisor.child_logs import ChildLogs
-from dask_oarnight.night.supervisor.children import Child, Children, settled
+from dask_oarnight.night.supervisor.children import Child, ChildLogs, Children, settled
 from dask_oarnight.night.supervisor.hangs import Hangs
 from dask_oarnight.night.supervisor.hold import Hold
 from dask_oarnight.night.supervisor.node_table import NodeState, NodeTable
@@ -33,9 +32,11 @@ from dask_oarnight.night.supervisor.server import SupervisorServer
 from dask_oarnight.night.supervisor.time_limits import TimeLimits
 from dask_oarnight.night.supervisor.wind_up import Successor, WindUp
 from dask_oarnight.processes import how_it_ended
-from dask_oarnight.runs import events, files, hardware, launcher, progress_check
+from dask_oarnight.runs import events, files, hardware, launcher
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.states import Status
+from dask_oarnight.tracking import progress_check
+from dask_oarnight.transport import messages
 
 _LONGEST_CANCEL = 30
 _SAME_WARNING = 5
@@ -68,8 +69,8 @@ class Supervisor:
         self._last_warnings: dict[int, float] = {}
         self._kill = math.inf
         self._scheduler: Child | None = None
-        self._verdict: asyncio.Future[Verdict] = self._loop.create_future()
-        self._stopping: Verdict | None = None
+        self._verdict: asyncio.Future[Ending] = self._loop.create_future()
+        self._stopping: Ending | None = None
         self._aborting = False
         self._scratch = plan.scratch_path(self._request, folder.id)
         self.causes = Causes(folder, number, account)
@@ -107,7 +108,7 @@ class Supervisor:
         self.successor: Successor | None = None
         self._memory_kills = memory.kills()
 
-    async def run(self, spare: list[str]) -> Verdict:
+    async def run(self, spare: list[str]) -> Ending:
         cancel = self._backend.cancel_signal
         self._loop.add_signal_handler(cancel, self.stop, Status.CANCELLED, "Cancelled by the user.")
         for number in (WARNING_SIGNAL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -128,7 +129,7 @@ class Supervisor:
                 logger.exception("The supervisor failed")
                 cause = str(error) if isinstance(error, OARNightError | OSError) else repr(error)
                 self._decide(
-                    Verdict(Status.FAILED, f"The launch failed: {cause}", None, traceback.format_exc())
+                    Ending(Status.FAILED, f"The launch failed: {cause}", None, traceback.format_exc())
                 )
 
         self._tasks.append(self._loop.create_task(guarded()))
@@ -328,7 +329,7 @@ class Supervisor:
         if self._is_ending():
             return
         if code == 0:
-            self._decide(Verdict(Status.COMPLETED, exit_code=0))
+            self._decide(Ending(Status.COMPLETED, exit_code=0))
             return
         failure = script.failure(code)
         if lost := self._lost_node_behind(failure):
@@ -350,7 +351,7 @@ class Supervisor:
         elif not self._is_ending():
             self._decide(failure)
 
-    def _lost_node_behind(self, failure: Verdict) -> str | None:
+    def _lost_node_behind(self, failure: Ending) -> str | None:
         """Dask does without a node. Another program seldom can."""
         if self._request.dask or failure.status is not Status.FAILED:
             return None
@@ -408,7 +409,7 @@ class Supervisor:
             self._server.ignore_node_failures()
         if time.monotonic() - self._last_warnings.get(number, -math.inf) > _SAME_WARNING:
             self._last_warnings[number] = time.monotonic()
-            meant = signals.meaning(number, self._backend, self._booked, self._limits)
+            meant = time_limits.meaning(number, self._backend, self._booked, self._limits)
             self._kill = min(self._kill, meant.kill)
             self.stop(meant.status, meant.reason)
 
@@ -428,7 +429,7 @@ class Supervisor:
             logger.info("Stopping: %s", reason)
             self._spawn(self._stop_cleanly(status))
         if not self._stopping or status is Status.CANCELLED:
-            self._stopping = Verdict(status, reason)
+            self._stopping = Ending(status, reason)
 
     async def _stop_cleanly(self, status: Status) -> None:
         if status is Status.TIMED_OUT:
@@ -459,7 +460,7 @@ class Supervisor:
         if self._is_whole.done() and not (
             self._wind_up.was_stop_requested or await self._server.callbacks_ran()
         ):
-            self._decide(Verdict(Status.COMPLETED, exit_code=0))
+            self._decide(Ending(Status.COMPLETED, exit_code=0))
         else:
             self._decide(self._stopping)
 
@@ -468,12 +469,12 @@ class Supervisor:
 
         def conclude() -> None:
             if not self._stopping:
-                self._decide(Verdict(status, reason, None, details))
+                self._decide(Ending(status, reason, None, details))
 
         if not self._aborting:
             self._aborting = True
             self._loop.call_later(_KILL_SPREAD, conclude)
 
-    def _decide(self, verdict: Verdict) -> None:
+    def _decide(self, verdict: Ending) -> None:
         if not self._verdict.done():
             self._verdict.set_result(self._hold.ending(verdict))

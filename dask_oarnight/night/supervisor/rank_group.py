@@ -8,10 +8,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from dask_oarnight import processes
-from dask_oarnight.night.common import messages
 from dask_oarnight.night.common.logs import Spool
 from dask_oarnight.night.common.plan import of_rank
-from dask_oarnight.night.supervisor.account import Verdict
+from dask_oarnight.night.supervisor.account import Ending
 from dask_oarnight.night.supervisor.children import Children, settled
 from dask_oarnight.night.supervisor.node_table import NodeState
 from dask_oarnight.night.supervisor.script_process import ScriptProcess
@@ -19,6 +18,7 @@ from dask_oarnight.night.supervisor.server import SupervisorServer
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.states import Status
+from dask_oarnight.transport import messages
 
 # What the other ranks say when one has gone.
 _SYMPTOM = re.compile(
@@ -140,19 +140,19 @@ class RankGroup(ScriptProcess):
         error, ending = self._errors.get(rank), self._ended.get(rank)
         return bool(_SYMPTOM.search(error.summary if error else ending.last_lines if ending else ""))
 
-    def failure(self, code: int) -> Verdict:
+    def failure(self, code: int) -> Ending:
         if self.pid:
             return super().failure(code)
         for node in self._nodes:
             if node.trouble:
-                return Verdict(
+                return Ending(
                     Status.INTERRUPTED,
                     f"The ranks have ended, since {node.name} is {node.trouble}: {node.reason}",
                 )
         rank = min(self._failed, key=self._is_symptom)
         subject, ending = f"Rank {rank}, on {self._node_of(rank).name},", self._ended.get(rank)
         code, output = (ending.code, ending.last_lines) if ending else (1, "")
-        verdict = Verdict(
+        verdict = Ending(
             Status.FAILED, f"{subject} {processes.how_it_ended(code)}.", processes.shell_status(code), output
         )
         if error := self._errors.get(rank):

@@ -1,24 +1,28 @@
 """The user's script, as the supervisor's child."""
 
 import asyncio
+import hashlib
 import os
 import signal
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 
 from dask_oarnight import processes
 from dask_oarnight.backends.base import Variables, apply
-from dask_oarnight.night.common import memory, messages
+from dask_oarnight.night.common import memory
 from dask_oarnight.night.common.logs import Spool
-from dask_oarnight.night.supervisor import start_spacing
-from dask_oarnight.night.supervisor.account import Verdict
+from dask_oarnight.night.supervisor.account import Ending
 from dask_oarnight.night.supervisor.children import Children, settled
 from dask_oarnight.night.supervisor.node_table import NodeState
 from dask_oarnight.processes import shell_status
+from dask_oarnight.runs import claims
 from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.paths import StatePaths
 from dask_oarnight.runs.script_error import ScriptError
 from dask_oarnight.runs.states import Status
+from dask_oarnight.transport import messages
 
 
 class ScriptProcess:
@@ -58,7 +62,7 @@ class ScriptProcess:
     ) -> None:
         """``called`` is set when the script has got as far as its cluster, which ends its turn."""
         directory = os.environ["OARNIGHT_DIRECTORY"]
-        async with start_spacing.turn(self._folder.state_directory, directory, self._loop.time() + patience):
+        async with turn(self._folder.state_directory, directory, self._loop.time() + patience):
             if is_too_late():
                 return
             # A fixed seed keeps the order of sets, and so the tasks' arguments, the same in every attempt.
@@ -67,7 +71,7 @@ class ScriptProcess:
             self._start(command, environment)
             self.started.set_result(None)
             with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(called.wait(), start_spacing.LONGEST_START)
+                await asyncio.wait_for(called.wait(), LONGEST_START)
 
     def _start(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         child = self._children.start(command, self._log, environment, group=True)
@@ -102,10 +106,10 @@ class ScriptProcess:
         await self.wait(patience)
         self._signal(signal.SIGKILL)
 
-    def failure(self, code: int) -> Verdict:
+    def failure(self, code: int) -> Ending:
         """With a traceback, or the end of the log."""
         error, output = self._error or ScriptError.read(self._folder, self._attempt), self._log.last_lines(20)
-        verdict = Verdict(
+        verdict = Ending(
             Status.FAILED, f"The script {processes.how_it_ended(code)}.", shell_status(code), output
         )
         if error:
@@ -115,3 +119,27 @@ class ScriptProcess:
         if killed := memory.kill_of_child(code, self._memory_kills):
             return replace(verdict, reason=f"The script {killed}", cause="memory")
         return verdict
+
+
+# A script reads the clock once its imports are done. One that has not called its cluster gets this long.
+LONGEST_START = 10
+# More than a second, since the nodes' clocks differ a little.
+_GAP = 1.5
+_LIFETIME = 3 * LONGEST_START
+
+
+@asynccontextmanager
+async def turn(state_directory: Path, working_directory: str, give_up: float) -> AsyncIterator[None]:
+    """No other run starts its script there until a moment after this block. ``give_up`` is on the loop's clock."""
+    digest = hashlib.sha256(os.fsencode(os.path.realpath(working_directory))).hexdigest()[:16]
+    place = StatePaths(state_directory).starts / digest
+    async with AsyncExitStack() as held:
+        with suppress(OSError):  # A full disk must not keep the script from starting.
+            place.parent.mkdir(mode=0o700, exist_ok=True)
+            while asyncio.get_running_loop().time() < give_up:
+                with suppress(claims.Claimed):  # Another script is starting.
+                    held.enter_context(claims.claim(place, patience=0, lifetime=_LIFETIME))
+                    break
+                await asyncio.sleep(0.2)
+        yield
+        await asyncio.sleep(_GAP)

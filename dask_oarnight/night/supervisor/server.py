@@ -7,9 +7,6 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from dask_oarnight import text
-from dask_oarnight.night.common import messages
-from dask_oarnight.night.common.link import LONGEST_MESSAGE, Link, tls
-from dask_oarnight.night.common.messages import Message
 from dask_oarnight.night.common.plan import LOOPBACK
 from dask_oarnight.night.supervisor.causes import Causes
 from dask_oarnight.night.supervisor.children import settled
@@ -20,6 +17,9 @@ from dask_oarnight.runs.events import Trouble
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.states import Status
 from dask_oarnight.runs.worker_names import node_of
+from dask_oarnight.transport import messages
+from dask_oarnight.transport.link import LONGEST_MESSAGE, Link, tls
+from dask_oarnight.transport.messages import Message
 
 # Once one node is at work, the script waits this long for the others.
 STRAGGLER_WAIT = 20
@@ -128,7 +128,7 @@ class SupervisorServer:
 
     async def _answer(self, question: Message) -> messages.Answer:
         match question:
-            case messages.Note(words):
+            case messages.AddNote(words):
                 self._owner.note(words)
             case messages.OutOfMemory():
                 self._owner.causes.hear(question)
@@ -170,9 +170,9 @@ class SupervisorServer:
                     self.prepared[node.name].set()
                     self._direct(node)
                     self._changed(node)
-                case messages.Note(words):
+                case messages.AddNote(words):
                     self._owner.note(words)
-                case messages.Staged(unmatched, failure):
+                case messages.FilesHome(unmatched, failure):
                     node.unmatched, node.undelivered = unmatched, failure
                     if not failure:
                         self._owner.node_staged(node)
@@ -218,7 +218,7 @@ class SupervisorServer:
         match message:
             case messages.Flushed() if not self._flushed.done():
                 self._flushed.set_result(True)
-            case messages.Note(words):
+            case messages.AddNote(words):
                 self._owner.note(words)
             case messages.Unplaceable(words):
                 self._owner.hangs.hear_of_unplaceable(words)

@@ -8,7 +8,7 @@ from pathlib import Path
 from dask_oarnight import text
 from dask_oarnight.errors import DamagedRun
 from dask_oarnight.night.common.placement import Placement
-from dask_oarnight.night.supervisor.account import Account, Verdict
+from dask_oarnight.night.supervisor.account import Account, Ending
 from dask_oarnight.night.supervisor.server import SupervisorServer
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
@@ -28,11 +28,11 @@ class StageOut:
         self._placement = Placement(folder, number)
         self._errors: list[str] = []
 
-    def for_now(self, verdict: Verdict) -> Verdict:
+    def for_now(self, verdict: Ending) -> Ending:
         """What stands if the job is killed before ``conclude``."""
         if verdict.status is not Status.COMPLETED or not self._folder.request.stage_out:
             return verdict
-        return Verdict(Status.INTERRUPTED, f"{_LEAD}: the job was killed meanwhile.", cause="stage_out")
+        return Ending(Status.INTERRUPTED, f"{_LEAD}: the job was killed meanwhile.", cause="stage_out")
 
     async def prepare(self) -> None:
         try:
@@ -41,7 +41,7 @@ class StageOut:
         except OSError as error:
             self._errors.append(f"an earlier attempt's files cannot be moved ({error})")
 
-    async def conclude(self, verdict: Verdict, in_time: bool) -> Verdict:
+    async def conclude(self, verdict: Ending, in_time: bool) -> Ending:
         await self._server.agents_gone()
         silent = self._silent_nodes()
         try:
@@ -62,10 +62,10 @@ class StageOut:
         if verdict.status is not Status.COMPLETED or not (failures or silent):
             return verdict
         if failures:
-            return Verdict(Status.FAILED, f"{_LEAD}: {text.some_of(failures, 3)}.", cause="stage_out")
+            return Ending(Status.FAILED, f"{_LEAD}: {text.some_of(failures, 3)}.", cause="stage_out")
         if not in_time:
-            return Verdict(Status.TIMED_OUT, f"{_LEAD}: the window ended while {nodes} still copied.")
-        return Verdict(Status.INTERRUPTED, f"{_LEAD}: {nodes} was lost with its files.", cause="stage_out")
+            return Ending(Status.TIMED_OUT, f"{_LEAD}: the window ended while {nodes} still copied.")
+        return Ending(Status.INTERRUPTED, f"{_LEAD}: {nodes} was lost with its files.", cause="stage_out")
 
     def _silent_nodes(self) -> list[str]:
         silent = [node.name for node in self._server.node_table.silent(self._control_node)]

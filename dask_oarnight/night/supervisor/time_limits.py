@@ -1,10 +1,14 @@
-"""When an attempt must end, and how its last minutes are shared out."""
+"""When an attempt must end, how its last minutes are shared out, and what the batch system's signals mean."""
 
+import math
+import signal
 import time
+from dataclasses import dataclass
 
-from dask_oarnight.backends.base import Allocation
+from dask_oarnight.backends.base import Allocation, InsideJob
 from dask_oarnight.options.request import Request
 from dask_oarnight.runs.events import BORROWED, Booked
+from dask_oarnight.runs.states import Status
 
 
 class TimeLimits:
@@ -35,3 +39,30 @@ def _ends(booked: Booked, allocation: Allocation, request: Request) -> tuple[flo
         fixed_end = None
     end = min(allocation.end or time.time() + booked.end - booked.start, fixed_end or float("inf"))
     return end, min(end, time.time() + request.walltime) if request.share_night and request.walltime else end
+
+
+@dataclass(frozen=True)
+class Meaning:
+    """How the attempt ends, and when the batch system is likely to kill the job."""
+
+    status: Status
+    reason: str
+    kill: float
+
+
+def meaning(number: int, backend: InsideJob, booked: Booked, limits: TimeLimits) -> Meaning:
+    is_final = number == signal.SIGTERM
+    kill = time.time() + backend.kill_delay if is_final else math.inf
+    if time.time() >= limits.warning - backend.warning_earliness:
+        return Meaning(Status.TIMED_OUT, "The window came to its end.", kill)
+    cause = backend.why_stopped(booked.job_id) if is_final else None
+    lead = f"The job was told to stop ({signal.Signals(number).name})"
+    if cause == "deleted":
+        return Meaning(Status.CANCELLED, f"The job was deleted from {backend.title}.", kill)
+    if cause == "node failed":
+        return Meaning(Status.INTERRUPTED, f"{lead}: a node failed.", kill)
+    if cause == "pre-empted" or booked.booking == "besteffort":
+        return Meaning(
+            Status.INTERRUPTED, f"{lead}: it is being pre-empted.", max(kill, backend.end_of_grace())
+        )
+    return Meaning(Status.INTERRUPTED, f"{lead} before its end. {backend.title} did not say why.", kill)

@@ -11,22 +11,22 @@ from dask_oarnight.backends.base import Allocation, Backend
 from dask_oarnight.booking import backlog, sharing
 from dask_oarnight.errors import DamagedRun, OARNightError
 from dask_oarnight.freezing import changes
-from dask_oarnight.night.common.messages import RunningTask
-from dask_oarnight.night.supervisor.account import Account, Verdict, logger
+from dask_oarnight.night.supervisor.account import Account, Ending, logger
 from dask_oarnight.night.supervisor.agent_launcher import AgentLauncher
 from dask_oarnight.night.supervisor.causes import Causes
-from dask_oarnight.night.supervisor.child_logs import ChildLogs
-from dask_oarnight.night.supervisor.children import Child, Children, settled
+from dask_oarnight.night.supervisor.children import Child, ChildLogs, Children, settled
 from dask_oarnight.night.supervisor.hangs import Hangs, describe
 from dask_oarnight.night.supervisor.rebooking import Rebooking
 from dask_oarnight.night.supervisor.script_process import ScriptProcess
 from dask_oarnight.night.supervisor.server import SupervisorServer
 from dask_oarnight.night.supervisor.stage_out import StageOut
 from dask_oarnight.night.supervisor.time_limits import TimeLimits
-from dask_oarnight.runs import events, progress_check
+from dask_oarnight.runs import events
 from dask_oarnight.runs.bad_nodes import BadNodes
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.states import Status
+from dask_oarnight.tracking import progress_check
+from dask_oarnight.transport.messages import RunningTask
 
 _SHORTEST_REPORT = 3
 # For the verdict, once the nodes have had all the rest.
@@ -70,8 +70,8 @@ class WindUp:
             self._cut_commands = [replace(task, stack=None) for task in await self._running_tasks()]
 
     async def carry_out(
-        self, verdict: Verdict, script: ScriptProcess, spare: list[str]
-    ) -> tuple[Verdict, Successor | None]:
+        self, verdict: Ending, script: ScriptProcess, spare: list[str]
+    ) -> tuple[Ending, Successor | None]:
         """Returns the final verdict. ``spare`` names the job's nodes that this run did not use."""
         verdict = self.causes.explain(verdict, self.hangs.is_stalled)
         logger.info("%s. %s", verdict.status, verdict.reason or "")
@@ -168,7 +168,7 @@ class WindUp:
                 return sharing.hand_over(self.folder, self.booked, hosts, self.limits.job_end)
         return None
 
-    def _record_verdict(self, verdict: Verdict) -> None:
+    def _record_verdict(self, verdict: Ending) -> None:
         # An attempt that a fault or another job cut short has not had its chance.
         had_its_time = verdict.status is Status.TIMED_OUT or self.was_stop_requested
         stalled = had_its_time and progress_check.is_stalled(self.folder, self.number, self.checkpoint)

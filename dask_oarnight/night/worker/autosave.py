@@ -12,7 +12,6 @@ from distributed import Worker, worker_client
 
 from dask_oarnight import dask_internals
 from dask_oarnight.dask_internals import graphs, outside_tasks
-from dask_oarnight.night.common import autosave_messages as messages
 from dask_oarnight.night.context import Session
 from dask_oarnight.saving.autosave import tasks
 from dask_oarnight.saving.autosave.describing import USES_CLIENT, content_digest
@@ -21,6 +20,7 @@ from dask_oarnight.saving.dependencies import watching
 from dask_oarnight.saving.dependencies.observation import Witness
 from dask_oarnight.saving.keys import trust
 from dask_oarnight.saving.store.space import Grant
+from dask_oarnight.transport import autosave_messages as messages
 
 _LONGEST_ANSWER = 120
 
@@ -57,7 +57,7 @@ class _Host:
     def is_stopping(self) -> bool:
         return self._session.stopping
 
-    def report(self, key: Key, outcome: tasks.Outcome | None) -> None:
+    def report(self, key: Key, outcome: tasks.TaskReport | None) -> None:
         fields = outcome and tuple(outcome._replace(value=outcome.value and tuple(outcome.value)))  # type: ignore[arg-type]
         graphs.report(self._worker, key, fields)
 

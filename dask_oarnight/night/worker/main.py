@@ -12,13 +12,13 @@ from distributed import Worker
 from distributed.core import Status
 
 from dask_oarnight import dask_internals
+from dask_oarnight.gpus import in_worker
 from dask_oarnight.night import checkpoint
-from dask_oarnight.night.common import messages, process, stacks, warning
+from dask_oarnight.night.common import process, stacks, warning
 from dask_oarnight.night.common.task_table import TaskTable
 from dask_oarnight.night.context import session
-from dask_oarnight.night.worker import gpu_setup
-from dask_oarnight.runs import clear_comm
 from dask_oarnight.runs.files import private_opener
+from dask_oarnight.transport import clear_comm, messages
 
 # On import, since a worker listens before it calls ``dask_setup``.
 clear_comm.register()
@@ -43,7 +43,6 @@ def dask_setup(worker: Worker) -> None:
         dask_internals.follow_tasks(worker, table.begin, table.set_thread, table.end)
     # TLS does not cover HTTP, and other users of the node share its loopback.
     dask_internals.stop_http(worker)
-    dask_internals.check_calls_can_be_traced(worker)
     process.hush_closed_connections()
 
     def current_task() -> Any:
@@ -91,4 +90,4 @@ def dask_setup(worker: Worker) -> None:
         from dask_oarnight.night.worker import saving
 
         saving.install(worker, own)
-    gpu_setup.install(worker, own.folder.request)
+    in_worker.install(worker, own.folder.request)

@@ -13,12 +13,12 @@ from distributed import Worker
 from dask_oarnight import dask_internals, observer
 from dask_oarnight.dask_internals import outside_tasks
 from dask_oarnight.freezing import view
-from dask_oarnight.night.common import autosave_messages as messages
 from dask_oarnight.night.common.places import witness_of
 from dask_oarnight.night.context import Session
 from dask_oarnight.saving.dependencies import variables
 from dask_oarnight.saving.dependencies.lasting_state import SET_UP, StateWatch
 from dask_oarnight.saving.dependencies.observation import Witness
+from dask_oarnight.transport import autosave_messages as messages
 
 _NOT_THE_USERS = ("distributed.shuffle", "dask_oarnight")
 

@@ -103,7 +103,7 @@ class Describer:
                 return self._reference(key, scope)
             case graphs.Fused(tasks, output, inputs):
                 return self._reference(output, _Scope(tasks, inputs, scope))
-            case graphs.Call(function, args, kwargs):
+            case graphs.Invocation(function, args, kwargs):
                 called = self._literal(function)
                 was_steady = self._is_steady
                 tokens = [self._token(argument, scope) for argument in args]

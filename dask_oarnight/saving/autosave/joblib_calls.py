@@ -44,7 +44,7 @@ def join(*results: Any) -> Any:
 def split(key: Key, spec: graphs.Spec) -> dict[Key, graphs.Spec] | None:
     """The tasks that replace a batch, its own key last. None for any other task."""
     call = graphs.take_apart(spec)
-    if not isinstance(call, graphs.Call) or call.args or list(call.kwargs) != ["tasks"]:
+    if not isinstance(call, graphs.Invocation) or call.args or list(call.kwargs) != ["tasks"]:
         return None
     if not type(call.function).__module__.startswith("joblib."):
         return None

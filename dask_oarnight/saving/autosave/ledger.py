@@ -12,27 +12,27 @@ from dask.typing import Key
 from dask_oarnight.dask_internals import graphs
 from dask_oarnight.runs.autosave_summary import DIFFERS, AutosaveSummary
 from dask_oarnight.saving.autosave.describing import USES_CLIENT
-from dask_oarnight.saving.autosave.nodes import Node
+from dask_oarnight.saving.autosave.nodes import Vertex
 from dask_oarnight.saving.autosave.planner import JOINS_CALLS, GraphPlan
 from dask_oarnight.saving.autosave.task_saver import OVER_BUDGET
-from dask_oarnight.saving.autosave.tasks import Orders, Outcome, Watched
-from dask_oarnight.saving.store.records import Journal, Record, Value, digest_of
+from dask_oarnight.saving.autosave.tasks import Orders, TaskReport, Watched
+from dask_oarnight.saving.store.records import TaskJournal, TaskRecord, Value, digest_of
 from dask_oarnight.saving.store.space import Space
 
 _FOLLOWS_REFUSED = "it follows a task that always runs again"
 
 
-class Ledger:
+class SavedWork:
     """Only ``write`` touches the disk. The rest is quick, and runs on the scheduler's loop, which owns the nodes."""
 
     def __init__(self, directory: Path, budget: int, attempt: int, summary: AutosaveSummary) -> None:
         self._directory, self._attempt, self.summary = directory, attempt, summary
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._journal = Journal(directory)
+        self._journal = TaskJournal(directory)
         self.earlier = self._journal.read()
         self.space = Space(directory, budget, self._journal, self.earlier.values())
         # The nodes that Dask holds.
-        self.nodes: dict[Key, Node] = {}
+        self.nodes: dict[Key, Vertex] = {}
         self._lines: list[bytes] = []
         self._matched_names: set[str] = set()
         self._unmatched_names: Counter[str] = Counter()
@@ -74,13 +74,13 @@ class Ledger:
             self.summary.count_not_reused(name, cause)
         self._unmatched_names.update(plan.unmatched)
 
-    def _share(self, node: Node) -> None:
+    def _share(self, node: Vertex) -> None:
         """Two graphs use one run of it, which the next attempt must know as it plans the first."""
         node.is_wanted = True
         if node.record and not node.record.is_wanted:
             self._remember(node, node.record._replace(is_wanted=True))
 
-    def _adopt_node(self, node: Node) -> None:
+    def _adopt_node(self, node: Vertex) -> None:
         if not node.is_adopted:
             node.is_adopted = True
             for dependency in node.dependencies:
@@ -122,7 +122,7 @@ class Ledger:
         if node := self.nodes.get(key):
             node.version = node.lineage_at_start = None
 
-    def finish(self, key: Key, outcome: Outcome | None, seconds: float) -> None:
+    def finish(self, key: Key, outcome: TaskReport | None, seconds: float) -> None:
         """A task that nothing watched has no outcome."""
         node = self.nodes.get(key)
         if node is None:
@@ -150,7 +150,7 @@ class Ledger:
         if cause and cause != JOINS_CALLS and is_first_end:
             self.summary.count_not_saved(node.name, cause)
 
-    def _record(self, node: Node, outcome: Outcome, lineage: str) -> None:
+    def _record(self, node: Vertex, outcome: TaskReport, lineage: str) -> None:
         before = node.record
         if before:
             self.space.release(before)
@@ -159,7 +159,7 @@ class Ledger:
         node.version = (
             os.urandom(16).hex() if outcome.may_vary else digest_of(node.identity, lineage, outcome.inputs)
         )
-        record = Record(
+        record = TaskRecord(
             node.identity,
             node.name,
             self._attempt,
@@ -183,14 +183,14 @@ class Ledger:
         if outcome.value and not node.record:
             self.space.add(outcome.value, None)
 
-    def add_value(self, node: Node, value: Value, version: str | None) -> None:
+    def add_value(self, node: Vertex, value: Value, version: str | None) -> None:
         """A value that was stored some time after its task ended, when it had that version."""
         if node.record and node.version == version:
             self._keep(node, node.record, value)
         else:
             self.space.add(value, None)
 
-    def drop_value(self, node: Node) -> None:
+    def drop_value(self, node: Vertex) -> None:
         """It could not be loaded, so no later attempt should try."""
         if node.record:
             self.space.release(node.record)
@@ -198,7 +198,7 @@ class Ledger:
         if not node.has_ended:
             node.version = None
 
-    def _keep(self, node: Node, record: Record, value: Value) -> None:
+    def _keep(self, node: Vertex, record: TaskRecord, value: Value) -> None:
         record = record._replace(value=value)
         self._remember(node, record)
         self.space.add(value, record)
@@ -209,11 +209,11 @@ class Ledger:
         if not record.is_fragile:
             self._cover(node)
 
-    def _remember(self, node: Node, record: Record) -> None:
+    def _remember(self, node: Vertex, record: TaskRecord) -> None:
         node.record = record
         self._lines.append(self._journal.encode(record))
 
-    def _cover(self, stored: Node) -> None:
+    def _cover(self, stored: Vertex) -> None:
         pending = [stored]
         while pending:
             node = pending.pop()
@@ -227,7 +227,7 @@ class Ledger:
                         self.space.release(dependency.record)
                     pending.append(dependency)
 
-    def worth_storing(self, keys: Iterable[Key]) -> list[Node]:
+    def worth_storing(self, keys: Iterable[Key]) -> list[Vertex]:
         """Among these values in memory, those that a next attempt would otherwise compute."""
         nodes = (self.nodes[key] for key in keys if key in self.nodes)
         return [
@@ -263,9 +263,9 @@ class Ledger:
         del self._lines[: len(lines)], self.space.unneeded[: len(unneeded)]
 
 
-def _inherited_debt(node: Node) -> float:
+def _inherited_debt(node: Vertex) -> float:
     return sum(dependency.debt / max(dependency.dependents, 1) for dependency in node.dependencies)
 
 
-def _follows_draw(node: Node) -> bool:
+def _follows_draw(node: Vertex) -> bool:
     return any(dependency.has_unsaved_draw for dependency in node.dependencies)

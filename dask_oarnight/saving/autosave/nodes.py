@@ -10,17 +10,17 @@ from dask.utils import key_split
 from dask_oarnight.dask_internals import graphs
 from dask_oarnight.saving.autosave.describing import Describer, Description
 from dask_oarnight.saving.autosave.tasks import Load
-from dask_oarnight.saving.store.records import Record, digest_of
+from dask_oarnight.saving.store.records import TaskRecord, digest_of
 
 # Gives a digest for each of these keys that is scattered data.
 DigestScattered = Callable[[list[Key]], Mapping[Key, str]]
 
 
-class Node:
+class Vertex:
     """A task, or scattered data. As in Dask, it lasts while the script or a later task holds it."""
 
     def __init__(
-        self, key: Key, spec: graphs.Spec | None, description: Description, dependencies: tuple["Node", ...]
+        self, key: Key, spec: graphs.Spec | None, description: Description, dependencies: tuple["Vertex", ...]
     ) -> None:
         self.key, self.spec, self.description, self.dependencies = key, spec, description, dependencies
         self.name: str = key_split(key)[:80]
@@ -36,7 +36,7 @@ class Node:
         self.is_wanted = False
 
         # From here on, only the ledger writes, on the scheduler's loop. With no version, nothing can rest on it.
-        self.record: Record | None = None
+        self.record: TaskRecord | None = None
         self.version: str | None = None
         # What Dask was given in place of ``spec``, as long as Dask holds it.
         self.given: graphs.Spec | None = None
@@ -89,22 +89,22 @@ def dependencies_first(
                 yield done
 
 
-class NodeTable:
+class VertexTable:
     """Turns graphs into nodes."""
 
     def __init__(self, digest_scattered: DigestScattered) -> None:
         self._digest_scattered = digest_scattered
-        self.by_key: WeakValueDictionary[Key, Node] = WeakValueDictionary()
+        self.by_key: WeakValueDictionary[Key, Vertex] = WeakValueDictionary()
         self.classes: dict[str, type | None] = {}
         # Identical tasks may be separate random draws, so each gets a number.
         self._occurrences: Counter[str] = Counter()
 
     def add(
         self, graph: Mapping[Key, graphs.Spec], wanted: Collection[Key], order: Mapping[Key, int]
-    ) -> dict[Key, Node]:
+    ) -> dict[Key, Vertex]:
         """The nodes that ``wanted`` needs. ``order`` is that in which the script listed its keys, if known."""
         describer = Describer(graphs.shuffle_ids(graph), self.classes)
-        nodes: dict[Key, Node] = {}
+        nodes: dict[Key, Vertex] = {}
         descriptions: dict[Key, Description] = {}
         unknown: list[Key] = []
 
@@ -136,21 +136,23 @@ class NodeTable:
                 nodes[key] = self._node(key, graph[key], own, tuple(map(nodes.__getitem__, own.dependencies)))
         return nodes
 
-    def _outside_nodes(self, keys: list[Key]) -> dict[Key, Node]:
+    def _outside_nodes(self, keys: list[Key]) -> dict[Key, Vertex]:
         digests, nodes = self._digest_scattered(keys), {}
         for key in keys:
             refusal = None if key in digests else "it is data that cannot be hashed"
-            node = Node(key, None, Description(digests.get(key, ""), (), refusal=refusal), ())
+            node = Vertex(key, None, Description(digests.get(key, ""), (), refusal=refusal), ())
             node.identity = node.description.digest
             node.version = node.fixed_version(node.lineage())
             nodes[key] = self.by_key[key] = node
         return nodes
 
-    def _node(self, key: Key, spec: graphs.Spec, own: Description, dependencies: tuple[Node, ...]) -> Node:
+    def _node(
+        self, key: Key, spec: graphs.Spec, own: Description, dependencies: tuple[Vertex, ...]
+    ) -> Vertex:
         pruned = self.by_key.get(key)
         if pruned and pruned.description.digest == own.digest and pruned.dependencies == dependencies:
             return pruned
-        node = self.by_key[key] = Node(key, spec, own, dependencies)
+        node = self.by_key[key] = Vertex(key, spec, own, dependencies)
         node.identity = digest_of(own.digest, [dependency.identity for dependency in dependencies])
         if not node.is_fixed:
             self._occurrences[node.identity] += 1

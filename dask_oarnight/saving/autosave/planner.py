@@ -10,7 +10,7 @@ from dask.typing import Key
 from dask_oarnight.dask_internals import graphs
 from dask_oarnight.runs.autosave_summary import FOLLOWS_MISS
 from dask_oarnight.saving.autosave import joblib_calls, stores
-from dask_oarnight.saving.autosave.nodes import Node, NodeTable, dependencies_first, is_load, lineage_of
+from dask_oarnight.saving.autosave.nodes import Vertex, VertexTable, dependencies_first, is_load, lineage_of
 from dask_oarnight.saving.autosave.tasks import WOULD_MIX, Load, Watched
 from dask_oarnight.saving.dependencies.lasting_state import Surroundings
 from dask_oarnight.saving.dependencies.script_progress import Seen
@@ -18,7 +18,7 @@ from dask_oarnight.saving.dependencies.stored import Dependencies, FileEntry, Us
 from dask_oarnight.saving.dependencies.validity import Validity
 from dask_oarnight.saving.store import values
 from dask_oarnight.saving.store.links import Links
-from dask_oarnight.saving.store.records import Record, digest_of
+from dask_oarnight.saving.store.records import TaskRecord, digest_of
 
 AskWorkers = Callable[[], Sequence[Surroundings]]
 JOINS_CALLS = "it only joins joblib's calls"
@@ -32,7 +32,7 @@ MAY_BE_SPENT = (
 class Choice:
     """What the planner has decided for a node. The ledger alone writes it there."""
 
-    record: Record | None = None
+    record: TaskRecord | None = None
     version: str | None = None
 
 
@@ -42,27 +42,27 @@ class GraphPlan:
 
     graph: dict[Key, graphs.Spec] = field(default_factory=dict)
     # Dependencies first, those left out included.
-    nodes: list[Node] = field(default_factory=list)
-    choices: dict[Node, Choice] = field(default_factory=dict)
-    wanted: set[Node] = field(default_factory=set)
-    refusals: dict[Node, str] = field(default_factory=dict)
+    nodes: list[Vertex] = field(default_factory=list)
+    choices: dict[Vertex, Choice] = field(default_factory=dict)
+    wanted: set[Vertex] = field(default_factory=set)
+    refusals: dict[Vertex, str] = field(default_factory=dict)
     # For each task that the script's graph did not have, the one that it works for.
     added: dict[Key, Key] = field(default_factory=dict)
     # The records that no longer hold.
-    void: list[Record] = field(default_factory=list)
+    void: list[TaskRecord] = field(default_factory=list)
     # Each task that an earlier attempt finished and that runs again, with the cause.
     misses: list[tuple[str, str]] = field(default_factory=list)
     # The names of first tasks that have no record, although others of that name do.
     unmatched: list[str] = field(default_factory=list)
 
 
-class Planner:
+class ReusePlanner:
     """It reads files and hashes, so it runs in a thread. ``earlier`` has the records of earlier schedulers."""
 
     def __init__(
         self,
-        table: NodeTable,
-        earlier: Mapping[str, Record],
+        table: VertexTable,
+        earlier: Mapping[str, TaskRecord],
         validity: Validity,
         directory: Path,
         workers: AskWorkers,
@@ -101,9 +101,9 @@ class Planner:
         _Planning(self, plan, [nodes[key] for key in wanted], futures).complete()
         return plan
 
-    def plan_again(self, failed: Node, key: Key, loaded: Iterable[Node]) -> GraphPlan:
+    def plan_again(self, failed: Vertex, key: Key, loaded: Iterable[Vertex]) -> GraphPlan:
         """Compute, under a new key, a value that could not be loaded. Raises if ``loaded`` nodes rest on it."""
-        twin = Node(key, failed.spec, failed.description, failed.dependencies)
+        twin = Vertex(key, failed.spec, failed.description, failed.dependencies)
         twin.identity, twin.name, twin.is_wanted = failed.identity, failed.name, failed.is_wanted
         twin.may_vary = failed.may_vary
         plan = GraphPlan()
@@ -118,11 +118,11 @@ class Planner:
         return plan
 
 
-def _dependencies(node: Node) -> tuple[Node, ...]:
+def _dependencies(node: Vertex) -> tuple[Vertex, ...]:
     return node.dependencies
 
 
-def _state_objection(node: Node, found: Dependencies, around: Surroundings) -> str | None:
+def _state_objection(node: Vertex, found: Dependencies, around: Surroundings) -> str | None:
     reach = node.description.reach
     now = {
         label: digest
@@ -138,31 +138,31 @@ class _Planning:
 
     def __init__(
         self,
-        planner: Planner,
+        planner: ReusePlanner,
         plan: GraphPlan,
-        roots: list[Node],
-        futures: set[Node],
-        unloadable: Node | None = None,
+        roots: list[Vertex],
+        futures: set[Vertex],
+        unloadable: Vertex | None = None,
     ) -> None:
         self._planner, self._roots, self._futures, self._unloadable = planner, roots, futures, unloadable
         self._plan = plan
         # As it was at the first look, since the scheduler's loop may forget a task meanwhile.
-        self._given: dict[Node, graphs.Spec | None] = {}
+        self._given: dict[Vertex, graphs.Spec | None] = {}
         # Dask keeps the first version of a task that it is given twice, so those are settled.
         self._plan.nodes = list(dependencies_first(roots, self._unsettled_dependencies))
         self._open = plan.choices = {node: Choice() for node in plan.nodes if not self._is_settled(node)}
-        self._dependents: defaultdict[Node, list[Node]] = defaultdict(list)
-        self._to_restore: dict[Node, list[FileEntry]] = {}
+        self._dependents: defaultdict[Vertex, list[Vertex]] = defaultdict(list)
+        self._to_restore: dict[Vertex, list[FileEntry]] = {}
         self._restorable: set[str] = set()
         self._verdicts: dict[object, str | None] = {}
-        self._loads: dict[Node, Load] = {}
-        self._runs: set[Node] = set()
-        self.redrawn: list[Node] = []
+        self._loads: dict[Vertex, Load] = {}
+        self._runs: set[Vertex] = set()
+        self.redrawn: list[Vertex] = []
 
-    def _is_settled(self, node: Node) -> bool:
+    def _is_settled(self, node: Vertex) -> bool:
         return self._given[node] is not None or node.spec is None or node in self._futures
 
-    def _unsettled_dependencies(self, node: Node) -> tuple[Node, ...]:
+    def _unsettled_dependencies(self, node: Vertex) -> tuple[Vertex, ...]:
         given = self._given.setdefault(node, node.given)
         return () if node in self._futures or is_load(given) else node.dependencies
 
@@ -180,10 +180,10 @@ class _Planning:
             given = self._given[node]
             self._plan.graph[node.key] = self._spec_for(node) if given is None else given
 
-    def _refusal(self, node: Node) -> str | None:
+    def _refusal(self, node: Vertex) -> str | None:
         return self._plan.refusals.get(node) or node.refusal
 
-    def _find_record(self, node: Node) -> None:
+    def _find_record(self, node: Vertex) -> None:
         choice = self._open[node]
         lineage = lineage_of([self._open.get(own, own).version for own in node.dependencies])
         if self._refusal(node):
@@ -206,7 +206,7 @@ class _Planning:
         else:
             choice.record, choice.version = record, record.version
 
-    def _objection(self, node: Node, record: Record) -> str | None:
+    def _objection(self, node: Vertex, record: TaskRecord) -> str | None:
         if record.may_vary and self._may_be_spent(node, record):
             return MAY_BE_SPENT
         case = (record.dependencies, record.attempt, node.description.reach, node.name)
@@ -237,14 +237,14 @@ class _Planning:
             )
         return objection
 
-    def _may_be_spent(self, node: Node, record: Record) -> bool:
+    def _may_be_spent(self, node: Vertex, record: TaskRecord) -> bool:
         """A script that skips what it has would take it for a new draw."""
         seen = self._planner.seen_by_script
         if record.ended < seen.newest:
             return True
         return seen.has_connected and digest_of(node.spelling, 2) in self._planner.earlier
 
-    def _worker_objection(self, node: Node, found: Dependencies) -> str | None:
+    def _worker_objection(self, node: Vertex, found: Dependencies) -> str | None:
         """It is enough that one worker would give the same, since Dask could have put it there."""
         objection: str | None = "no worker can tell how it is set up"
         for around in self._planner.workers():
@@ -255,7 +255,7 @@ class _Planning:
                 break
         return objection
 
-    def _choose(self, needed: list[Node]) -> None:
+    def _choose(self, needed: list[Vertex]) -> None:
         """Each of these nodes is loaded if it can be, and otherwise runs."""
         while needed:
             node = needed.pop()
@@ -272,7 +272,7 @@ class _Planning:
                     [node], "it, or a task before it, was not stored and may give another value"
                 )
 
-    def _load_for(self, node: Node) -> Load | None:
+    def _load_for(self, node: Vertex) -> Load | None:
         record, planner = self._open[node].record, self._planner
         if not record or not record.value or node is self._unloadable:
             return None
@@ -289,7 +289,7 @@ class _Planning:
         self._open[node].record = record._replace(value=None)
         return None
 
-    def _void(self, nodes: list[Node], cause: str) -> list[Node]:
+    def _void(self, nodes: list[Vertex], cause: str) -> list[Vertex]:
         """Drop the records of these nodes and of all after them. Returns those that were to be loaded."""
         unloaded = []
         while nodes:
@@ -306,14 +306,14 @@ class _Planning:
             nodes += self._dependents[node]
         return unloaded
 
-    def _needed(self) -> list[Node]:
-        def dependencies_of(node: Node) -> tuple[Node, ...]:
+    def _needed(self) -> list[Vertex]:
+        def dependencies_of(node: Vertex) -> tuple[Vertex, ...]:
             return () if node in self._loads else self._unsettled_dependencies(node)
 
         reached = dependencies_first(self._roots, dependencies_of)
         return [node for node in reached if node.spec is not None and node not in self._futures]
 
-    def _restore_files(self) -> list[Node]:
+    def _restore_files(self) -> list[Vertex]:
         """Put back what skipped tasks wrote. Returns the nodes for which that failed."""
         failed = []
         running = set(self._needed()) - self._loads.keys() if self._to_restore else set()
@@ -325,7 +325,7 @@ class _Planning:
                 failed.append(node)
         return failed
 
-    def _spec_for(self, node: Node) -> graphs.Spec:
+    def _spec_for(self, node: Vertex) -> graphs.Spec:
         assert node.spec is not None
         if node in self._loads:
             return graphs.task(node.key, self._loads[node])

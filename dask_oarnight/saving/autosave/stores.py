@@ -28,7 +28,7 @@ def _ends_in_one_file(part: Any, named: Mapping[Key, Any]) -> bool:
             return _ends_in_one_file(tasks[output], {**named, **inputs, **tasks})
         case graphs.Reference(key) if key in named:
             return _ends_in_one_file(named[key], {name: own for name, own in named.items() if name != key})
-        case graphs.Call(function, [_, target, *_]) if trust.origin(function) in _WRITERS:
+        case graphs.Invocation(function, [_, target, *_]) if trust.origin(function) in _WRITERS:
             return not _is_zarr(target, named)
     return False
 

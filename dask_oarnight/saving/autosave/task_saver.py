@@ -12,7 +12,7 @@ from dask.utils import key_split
 
 from dask_oarnight.dask_internals import graphs
 from dask_oarnight.freezing import view
-from dask_oarnight.saving.autosave.tasks import Load, Orders, Outcome, Watched
+from dask_oarnight.saving.autosave.tasks import Load, Orders, TaskReport, Watched
 from dask_oarnight.saving.dependencies.lasting_state import NO_REACH, Reach
 from dask_oarnight.saving.dependencies.observation import CannotCheck, Observation, Witness
 from dask_oarnight.saving.dependencies.stored import Dependencies, Use
@@ -33,7 +33,7 @@ CHEAPER_TO_COMPUTE = "it is quicker to compute than to store"
 OVER_BUDGET = "autosave_budget is used up"
 
 
-class Host(Protocol):
+class TaskHost(Protocol):
     """What the saver needs from its worker."""
 
     @property
@@ -41,7 +41,7 @@ class Host(Protocol):
 
     def may_be_partial(self, seconds: float, has_children: bool) -> bool: ...
 
-    def report(self, key: Key, outcome: Outcome) -> None: ...
+    def report(self, key: Key, outcome: TaskReport) -> None: ...
 
     def reserve(self, size: int, debt: float, full: tuple[str, int] | None) -> Grant | None:
         """``full`` is the name and size of a shared file that this worker has done with."""
@@ -56,7 +56,7 @@ class NotStored(Exception):
 class TaskSaver:
     """Whatever goes wrong here, the task runs and its value is returned."""
 
-    def __init__(self, host: Host, witness: Witness, directory: Path) -> None:
+    def __init__(self, host: TaskHost, witness: Witness, directory: Path) -> None:
         self._host, self._witness, self._directory = host, witness, directory
         self._links = Links(directory)
         self._lock = threading.Lock()
@@ -71,7 +71,7 @@ class TaskSaver:
             with view.suspended():
                 observation = self._observe(task, () if is_plain else values.values())
         except Exception as error:
-            self._host.report(task.key, Outcome(0, f"what it reaches cannot be checked ({error})"))
+            self._host.report(task.key, TaskReport(0, f"what it reaches cannot be checked ({error})"))
             observation = None
         if observation is None:
             return task.spec(values)
@@ -79,7 +79,7 @@ class TaskSaver:
         with observation:
             result = task.spec(values)
             seconds = time.monotonic() - began
-        outcome = Outcome(seconds)
+        outcome = TaskReport(seconds)
         if task.orders:
             orders = task.orders if is_plain else task.orders._replace(may_vary=True)
             with view.suspended():
@@ -102,7 +102,7 @@ class TaskSaver:
 
     def _conclude(
         self, task: Watched, orders: Orders, observation: Observation, result: Any, seconds: float
-    ) -> Outcome:
+    ) -> TaskReport:
         try:
             if self._host.may_be_partial(seconds, bool(observation.watch.children)):
                 raise CannotCheck("the clean stop may have cut it short")
@@ -116,14 +116,14 @@ class TaskSaver:
             ):
                 raise CannotCheck("it returns None and writes no file, so its purpose is unseen")
         except CannotCheck as error:
-            return Outcome(seconds, str(error))
+            return TaskReport(seconds, str(error))
         except Exception as error:
-            return Outcome(seconds, f"its files cannot be checked ({error})")
+            return TaskReport(seconds, f"its files cannot be checked ({error})")
         for file in found.files:
             self._links.keep(file)
         is_fragile = any(file.use is Use.EDITED for file in found.files)
         may_vary = orders.may_vary or is_fragile
-        outcome = Outcome(seconds, None, may_vary, found.to_bytes().decode(), _inputs(found), is_fragile)
+        outcome = TaskReport(seconds, None, may_vary, found.to_bytes().decode(), _inputs(found), is_fragile)
         if not task.can_be_stored:
             return outcome
         is_shared_draw = orders.is_shared and (orders.may_vary or orders.follows_unsaved_draw)

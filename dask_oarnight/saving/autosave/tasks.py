@@ -24,7 +24,7 @@ class Orders(NamedTuple):
     feeds_shuffle: bool = False
 
 
-class Outcome(NamedTuple):
+class TaskReport(NamedTuple):
     """What a worker tells of a task that has ended."""
 
     seconds: float
@@ -42,7 +42,7 @@ class Outcome(NamedTuple):
     has_altered: bool = False
 
     @classmethod
-    def received(cls, fields: Any) -> "Outcome":
+    def received(cls, fields: Any) -> "TaskReport":
         """Dask's messages turn named tuples into plain ones."""
         outcome = cls(*fields)
         return outcome._replace(value=Value(*outcome.value)) if outcome.value else outcome

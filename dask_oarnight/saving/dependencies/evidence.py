@@ -2,14 +2,14 @@
 
 import os
 import posix
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from dask_oarnight.observer.records import ABSENT, FOLDER, SPECIAL, Kind, Record
-from dask_oarnight.saving.dependencies import stamps
+from dask_oarnight.saving.dependencies import stamps, watching
 from dask_oarnight.saving.dependencies.modules import Modules
 from dask_oarnight.saving.dependencies.places import Places, is_under
 from dask_oarnight.saving.dependencies.stamps import Stamp
-from dask_oarnight.saving.dependencies.stored import FileEntry, FolderEntry, Use
+from dask_oarnight.saving.dependencies.stored import FileEntry, FolderEntry, SharedLists, Use
 from dask_oarnight.saving.dependencies.watching import Touch, Watch
 
 _CHANGES = sum(1 << kind for kind in range(Kind.CREATE, Kind.MAKE_FOLDER + 1))
@@ -165,3 +165,31 @@ class Evidence:
             return has_own and all(posix.lstat(path).st_ctime_ns <= date for path in others)
         except OSError:
             return False
+
+
+class Inheritance:
+    """It only grows. Each list holds what is new, and names the one before."""
+
+    def __init__(self, lists: SharedLists) -> None:
+        self._lists = lists
+        self._known: set[FileEntry | FolderEntry] = set()
+        self._new: list[FileEntry | FolderEntry] = []
+        self._name: str | None = None
+        # Why something may be missing from it.
+        self.blindness: str | None = None
+
+    def add(self, entries: Iterable[FileEntry | FolderEntry]) -> None:
+        with watching.lock:
+            new = [entry for entry in dict.fromkeys(entries) if entry not in self._known]
+            self._known.update(new)
+            self._new += new
+
+    def record(self) -> str | None:
+        """The name of today's list, if there is anything in it."""
+        with watching.lock:
+            if self._new:
+                files = [entry for entry in self._new if isinstance(entry, FileEntry)]
+                folders = [entry for entry in self._new if isinstance(entry, FolderEntry)]
+                self._name = self._lists.put({"before": self._name, "files": files, "folders": folders})
+                self._new = []
+            return self._name

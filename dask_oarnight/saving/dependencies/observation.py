@@ -9,8 +9,7 @@ from dask_oarnight.freezing import view
 from dask_oarnight.observer.records import ABSENT, Kind
 from dask_oarnight.runs.past import Past
 from dask_oarnight.saving.dependencies import handles, variables, watching
-from dask_oarnight.saving.dependencies.evidence import Evidence
-from dask_oarnight.saving.dependencies.inherited import Inheritance
+from dask_oarnight.saving.dependencies.evidence import Evidence, Inheritance
 from dask_oarnight.saving.dependencies.lasting_state import NO_REACH, LastingState, Reach, StateWatch
 from dask_oarnight.saving.dependencies.places import Places
 from dask_oarnight.saving.dependencies.stored import Dependencies

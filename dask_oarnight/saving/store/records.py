@@ -32,7 +32,7 @@ class Value(NamedTuple):
     checksum: str = ""
 
 
-class Record(NamedTuple):
+class TaskRecord(NamedTuple):
     """One finished run of a task. Its fields are stored in this order, so add new ones last."""
 
     identity: str
@@ -56,7 +56,7 @@ class Record(NamedTuple):
     is_fragile: bool = False
 
 
-class Journal:
+class TaskJournal:
     """Reads the earlier schedulers' records, and appends this one's."""
 
     def __init__(self, directory: Path) -> None:
@@ -65,7 +65,7 @@ class Journal:
         self._path = directory / f"{int(last) + 1:06}-{os.urandom(4).hex()}.journal"
         self.size = sum(path.stat().st_size for path in self._earlier)
 
-    def read(self) -> dict[str, Record]:
+    def read(self) -> dict[str, TaskRecord]:
         """The last record of each task, by identity."""
         records = {}
         for path in self._earlier:
@@ -75,7 +75,7 @@ class Journal:
                         records[record.identity] = record
         return records
 
-    def encode(self, record: Record) -> bytes:
+    def encode(self, record: TaskRecord) -> bytes:
         """The line to append, which counts in ``size`` from now on."""
         content = json.dumps(record, separators=(",", ":")).encode()
         line = b"%08x %s\n" % (zlib.crc32(content), content)
@@ -88,11 +88,11 @@ class Journal:
             file.write(b"".join((b"\n", *lines)))
 
 
-def _decode(line: bytes) -> Record | None:
+def _decode(line: bytes) -> TaskRecord | None:
     checksum, _, content = line.rstrip(b"\n").partition(b" ")
     if not content or checksum != b"%08x" % zlib.crc32(content):
         return None
-    record = Record(*json.loads(content)[: len(Record._fields)])
+    record = TaskRecord(*json.loads(content)[: len(TaskRecord._fields)])
     if record.value is None:
         return record
     size, classes, *place = record.value

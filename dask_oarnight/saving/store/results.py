@@ -57,7 +57,7 @@ def live_class(name: str) -> type:
     raise pickle.UnpicklingError(f"{name} is known only to the call that saved this result")
 
 
-class _Pickler(cloudpickle.Pickler):
+class _ByNamePickler(cloudpickle.Pickler):
     """Saves the script's classes by name. By value, they would come back as look-alikes of today's."""
 
     def __init__(self, file: Any, classes: Mapping[str, type]) -> None:
@@ -216,7 +216,7 @@ class Store:
                     output.write(header + pickle.dumps(result, protocol=5))
                 else:
                     output.write(header)
-                    _Pickler(output, classes).dump(result)
+                    _ByNamePickler(output, classes).dump(result)
                 entry = ENTRY.pack(key, start, data.size - start, output.digest.digest()[:16])
                 index.write(entry)
                 if time.monotonic() - self._flushed > _FLUSH_PERIOD:

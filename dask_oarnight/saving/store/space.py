@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from dask_oarnight.saving.store.records import Journal, Record, Value
+from dask_oarnight.saving.store.records import TaskJournal, TaskRecord, Value
 
 _SHARED_SIZE = 2**24
 # The files that workers are still filling may hold back this share of the budget.
@@ -56,7 +56,9 @@ class _File:
 class Space:
     """Does no I/O once it is made: the caller deletes the files in ``unneeded``."""
 
-    def __init__(self, directory: Path, budget: int, journal: Journal, earlier: Iterable[Record]) -> None:
+    def __init__(
+        self, directory: Path, budget: int, journal: TaskJournal, earlier: Iterable[TaskRecord]
+    ) -> None:
         self._budget, self._journal = budget, journal
         self._files = {path.name: _File(path.stat().st_size) for path in directory.glob("*.values")}
         self._size = sum(file.size for file in self._files.values())
@@ -134,7 +136,7 @@ class Space:
                 file.expected = file.reported
                 self._drop_if_unneeded(name)
 
-    def add(self, value: Value, record: Record | None) -> None:
+    def add(self, value: Value, record: TaskRecord | None) -> None:
         """A worker has stored it. With no record, it is of no use."""
         if file := self._files.get(value.file):
             file.reported += value.size
@@ -147,7 +149,7 @@ class Space:
         if file := self._files.get(value.file):
             file.is_kept = True
 
-    def release(self, record: Record) -> None:
+    def release(self, record: TaskRecord) -> None:
         if record.value and (file := self._files.get(record.value.file)):
             file.debts.pop(record.identity, None)
             self._drop_if_unneeded(record.value.file)

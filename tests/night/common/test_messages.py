@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dask_oarnight.night.common import messages
+from dask_oarnight.transport import messages
 
 OPEN = {"port": 8787, "path": "/status?token=t"}
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dask_oarnight.night.scheduler.recorder import Recorder, Series
+from dask_oarnight.night.scheduler.recorder import MetricsRecorder, Series
 
 
 def test_a_series_keeps_its_averages_in_bounded_room():
@@ -26,7 +26,7 @@ class EveryTaskItsOwnKind:
 
 def test_many_tasks(monkeypatch):
     monkeypatch.setattr("dask_oarnight.night.scheduler.recorder._MOST_FORGOTTEN", 10)
-    recorder = Recorder(SimpleNamespace(tasks=EveryTaskItsOwnKind()), None, 1)
+    recorder = MetricsRecorder(SimpleNamespace(tasks=EveryTaskItsOwnKind()), None, 1)
     timing = [{"action": "compute", "start": 0, "stop": 2}]
     for number in range(100_000):
         if number == 80_000:
@@ -48,7 +48,7 @@ def test_many_tasks(monkeypatch):
 
 def test_each_task_counts_once_and_those_that_are_dropped_stay_in_the_total():
     scheduler = SimpleNamespace(tasks={}, workers={}, get_metadata=lambda keys, default: default)
-    recorder = Recorder(scheduler, None, 1)
+    recorder = MetricsRecorder(scheduler, None, 1)
 
     def move(keys, states):
         for key in keys:

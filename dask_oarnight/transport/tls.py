@@ -46,8 +46,8 @@ def new_certificate(run_id: str) -> str:
 def dask_security(folder: RunFolder) -> "Security":
     from distributed import Security
 
-    from dask_oarnight.runs import clear_comm
-    from dask_oarnight.runs.openssl import isolate_socket_errors
+    from dask_oarnight.transport import clear_comm
+    from dask_oarnight.transport.openssl import isolate_socket_errors
 
     isolate_socket_errors()
     clear_comm.register()

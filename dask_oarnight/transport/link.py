@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from dask_oarnight import observer
-from dask_oarnight.night.common.messages import Answer, Message, decode
+from dask_oarnight.transport.messages import Answer, Message, decode
 
 LONGEST_MESSAGE = 2**24
 # The kernel probes a silent peer, so a loaded node is not taken for a dead one. It gives up in 30 s.

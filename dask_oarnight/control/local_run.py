@@ -6,6 +6,7 @@ from typing import Any
 from dask_oarnight.booking import backlog
 from dask_oarnight.booking.receipt import receipt, update_receipt, what_starts_again
 from dask_oarnight.control import actions, new_code, removal
+from dask_oarnight.control.interface import RunControl
 from dask_oarnight.control.revision import Revision
 from dask_oarnight.errors import OARNightError, Refused
 from dask_oarnight.freezing.program import Program
@@ -13,7 +14,6 @@ from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.runs.events import Started
 from dask_oarnight.runs.history import History
 from dask_oarnight.runs.states import Status
-from dask_oarnight.sites.interface import RunControl
 from dask_oarnight.tracking.onlooker import Onlooker, backend_of
 from dask_oarnight.tracking.refresh import read_status, refresh_status
 from dask_oarnight.tracking.state import RunState
@@ -137,6 +137,6 @@ class LocalRun(RunControl):
         return started
 
     def serve_dashboard(self, port: int, print_only: bool, say: Callable[[str], None]) -> None:
-        from dask_oarnight.sites import tunnel
+        from dask_oarnight.control import dashboard
 
-        tunnel.to_node(self.folder, self.live_cluster(), port, print_only, say)
+        dashboard.tunnel(self.folder, self.live_cluster(), port, print_only, say)

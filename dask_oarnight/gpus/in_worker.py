@@ -1,6 +1,7 @@
-"""Notices the task that ruins its worker's GPU context, after which every call to the driver would fail."""
+"""What a worker that has GPUs does differently."""
 
 import asyncio
+import multiprocessing
 import os
 import re
 import threading
@@ -9,14 +10,17 @@ from distributed import Worker
 from distributed.core import Status
 
 from dask_oarnight.dask_internals import gpu_work
-from dask_oarnight.night.common import gpu_driver
-from dask_oarnight.night.common.gpus import RUINED_TOPIC
+from dask_oarnight.gpus import RUINED_TOPIC, driver, meter, own_gpus
+from dask_oarnight.options.request import Request
 
 _FROM_HIP = re.compile(r"\b(HIP|hip[A-Z]|roc[A-Z]|CUDA|MIOpen|miopen)")
 
 
 class GpuGuard:
-    """Make it on the worker's loop. The scheduler has the worker replaced once it hears from here."""
+    """Notices the task that ruins its worker's GPU context, after which every call to the driver would fail.
+
+    Make it on the worker's loop. The scheduler has the worker replaced once it hears from here.
+    """
 
     def __init__(self, worker: Worker, vendor: str) -> None:
         self._worker, self._vendor = worker, vendor
@@ -31,12 +35,12 @@ class GpuGuard:
             threading.Event().wait()
 
     def _lasting_error(self) -> str | None:
-        return gpu_driver.lasting_error(self._vendor)
+        return driver.lasting_error(self._vendor)
 
     def _examine(self, execution: gpu_work.Execution, error: BaseException | None) -> Exception | None:
         """Kernels run behind the task's back, so one that has returned may be guilty too."""
         # Asking AMD's driver would initialise it, and break the forks of a task that has no use for it.
-        if self._vendor == gpu_driver.AMD and not (error and _FROM_HIP.search(repr(error))):
+        if self._vendor == driver.AMD and not (error and _FROM_HIP.search(repr(error))):
             return None
         cause = self._lasting_error()
         if not cause:
@@ -55,3 +59,23 @@ class GpuGuard:
         """The scheduler must hear of the failure first, or it would start the guilty task again and again."""
         await asyncio.wait([execution])
         self._worker.log_event(RUINED_TOPIC, {"name": self._worker.name, "pid": os.getpid(), "cause": cause})
+
+
+def install(worker: Worker, request: Request) -> None:
+    # With gpus=0 too, so that a script for GPUs can be rehearsed without one.
+    if request.gpus is not None:
+        _allow_processes()
+    gpus = own_gpus()
+    if not gpus:
+        return
+    gpu_work.declare_resource(worker, "GPU", len(gpus))
+    gpu_work.send_any_tensor()
+    GpuGuard(worker, gpus[0].vendor)
+    meter.install(worker, gpus)
+
+
+def _allow_processes() -> None:
+    """As in a plain script. To its nanny the worker is still a daemon, and so ends with it."""
+    multiprocessing.current_process().daemon = False
+    # Dask's own method could not hand a child the classes of the user's script.
+    multiprocessing.set_start_method(None, force=True)

@@ -4,13 +4,19 @@ It goes through the supervisor's TLS port: oarsh forwards no ports, and plain ss
 """
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from dask_oarnight.night.common import messages
-from dask_oarnight.night.common.link import Link
+from dask_oarnight.errors import Refused
+from dask_oarnight.night.common.plan import LOOPBACK
+from dask_oarnight.runs.events import Started
+from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.transport import messages
+from dask_oarnight.transport.link import Link
 
+NEXT_HOP = "From your own machine"
 _PATIENCE = 20
 
 
@@ -44,3 +50,33 @@ class DashboardAccess:
         """The supervisor closes this link, or speaks on it, when the job ends."""
         link = await self._open(messages.ListenerGreeting())
         await link.receive()
+
+
+def tunnel(folder: RunFolder, job: Started, port: int, print_only: bool, say: Callable[[str], None]) -> None:
+    access, frontend = DashboardAccess(job.supervisor, folder.certificate), folder.record.frontend
+    try:
+        found = asyncio.run(access.locate())
+    except (OSError, asyncio.TimeoutError) as error:
+        raise Refused(
+            f"Cannot reach the control node, {job.control_node}: {error!r}. Try from the frontend."
+        ) from None
+    if not found:
+        raise Refused(f"Run {folder.id} has no dashboard: scheduler_options turns it off.")
+    far, path = found
+
+    async def serve() -> None:
+        server = await asyncio.start_server(access.carry, LOOPBACK, port)
+        near = server.sockets[0].getsockname()[1]
+        say(f"http://{LOOPBACK}:{near}{path}")
+        if frontend:
+            say(f"{NEXT_HOP}, first run: ssh -N -L {near}:{LOOPBACK}:{near} {frontend}")
+        await access.wait_for_end()
+        say("The job is ending, and the tunnel with it.")
+
+    if not print_only:
+        asyncio.run(serve())
+    elif frontend:
+        say(f"ssh -N -L {port or far}:{LOOPBACK}:{far} -J {frontend} {job.control_node}")
+        say(f"http://{LOOPBACK}:{port or far}{path}")
+    else:
+        say(f"http://{LOOPBACK}:{far}{path}")

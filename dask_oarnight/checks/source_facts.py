@@ -1,10 +1,8 @@
 """What one file of Python imports, and the names that it uses without defining them. Nothing is run."""
 
 import ast
-import builtins
 import os
 import re
-import symtable
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -207,20 +205,6 @@ def _unevaluated(tree: ast.Module) -> set[tuple[int, int]]:
         for part in ast.walk(annotation)
         if isinstance(part, ast.Constant) or (are_all_lazy and isinstance(part, ast.Name))
     }
-
-
-def may_lack_a_name(source: bytes, path: str) -> bool:
-    """Whether the file reads a global that it never binds. It is many times quicker than pyflakes."""
-    top = symtable.symtable(source, path, "exec")  # type: ignore[arg-type, unused-ignore]
-    bound = {symbol.get_name() for symbol in top.get_symbols() if symbol.is_local()}
-    tables = [top]
-    while tables:
-        table = tables.pop()
-        tables += table.get_children()
-        for name in table.get_identifiers() - bound - vars(builtins).keys() - {"__file__"}:
-            if table.lookup(name).is_global():
-                return True
-    return False
 
 
 def added_folders(tree: ast.Module, path: str, directory: str) -> list[str] | None:

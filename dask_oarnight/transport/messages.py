@@ -80,7 +80,7 @@ class Answer(Message, op="answer"):
 
 
 @dataclass
-class Note(Message, op="note"):
+class AddNote(Message, op="note"):
     """A warning for the run's status. Agents and the scheduler send it on their own links too."""
 
     text: str
@@ -227,7 +227,7 @@ class Finish(Message, op="finish"):
 
 
 @dataclass
-class Staged(Message, op="staged"):
+class FilesHome(Message, op="staged"):
     """The node's files are home, but for the ``failure``. These patterns of ``stage_out`` matched none."""
 
     unmatched: list[str]

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
-from dask_oarnight.night.common.gpu_driver import NVIDIA
+from dask_oarnight.gpus.driver import NVIDIA
 
 # How the agent tells a worker its cards, and the worker tells the scheduler of them.
 _OWN_GPUS = "_OARNIGHT_GPUS"

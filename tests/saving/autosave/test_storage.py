@@ -14,8 +14,9 @@ from dask._task_spec import Task
 from support.autosave import Killed, Night
 from support.site import ROOT
 
-from dask_oarnight.runs import files, progress_check
-from dask_oarnight.saving.store.records import Journal
+from dask_oarnight.runs import files
+from dask_oarnight.saving.store.records import TaskJournal
+from dask_oarnight.tracking import progress_check
 
 MB = 10**6
 
@@ -134,14 +135,14 @@ def test_an_attempt_that_stores_nothing_new_has_stalled(run):
 
 
 def test_a_journal_write_that_fails_loses_nothing(run, monkeypatch):
-    night, append, writes = Night(run, seconds=100, limit=20), Journal.append, count()
+    night, append, writes = Night(run, seconds=100, limit=20), TaskJournal.append, count()
 
     def append_but_once(journal, lines):
         if next(writes) in (18, 19):
             raise OSError(errno.EDQUOT, "Disk quota exceeded")
         append(journal, lines)
 
-    monkeypatch.setattr(Journal, "append", append_but_once)
+    monkeypatch.setattr(TaskJournal, "append", append_but_once)
     with pytest.raises(Killed):
         steps(20).compute(scheduler=night.get)
     assert next(writes) > 20

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from support.attempts import script
 
-from dask_oarnight.runs import progress_check
+from dask_oarnight.tracking import progress_check
 
 
 def verdict(run):

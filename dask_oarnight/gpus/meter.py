@@ -8,8 +8,8 @@ from importlib.util import find_spec
 
 from distributed import Worker
 
-from dask_oarnight.night.common.gpu_driver import NVIDIA
-from dask_oarnight.night.common.gpus import USE_METRIC, Gpu
+from dask_oarnight.gpus import USE_METRIC, Gpu
+from dask_oarnight.gpus.driver import NVIDIA
 
 _PERIOD = 1
 # A card's shares of time at work, and of memory in use. A MIG slice does not tell the first.

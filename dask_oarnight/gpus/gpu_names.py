@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from dask_oarnight.night.common.gpus import HIP_VARIABLES
+from dask_oarnight.gpus import HIP_VARIABLES
 
 _AMD_TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
 

@@ -19,7 +19,7 @@ from distributed.system import MEMORY_LIMIT
 from tornado import netutil
 from tornado.iostream import IOStream
 
-from dask_oarnight.runs.tls import CLEAR_PROTOCOL
+from dask_oarnight.transport.tls import CLEAR_PROTOCOL
 
 logger = logging.getLogger("dask_oarnight.comm")
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 
-from dask_oarnight.night.common.gpus import CORES, THREAD_POOLS
+from dask_oarnight.gpus import CORES, THREAD_POOLS
 from dask_oarnight.options.request import Request
 
 

@@ -11,13 +11,11 @@ from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
-from dask_oarnight import processes, text
+from dask_oarnight import machine_faults, processes, text
 from dask_oarnight.backends import gpu_numbers
-from dask_oarnight.night.agent import gpu_names
-from dask_oarnight.night.agent.health import Unhealthy
-from dask_oarnight.night.common import gpu_driver, machine_faults
-from dask_oarnight.night.common.gpu_driver import AMD, NVIDIA, Trial
-from dask_oarnight.night.common.gpus import Gpu, variables
+from dask_oarnight.gpus import Gpu, driver, gpu_names, variables
+from dask_oarnight.gpus.driver import AMD, NVIDIA, Trial
+from dask_oarnight.machine_faults import Unhealthy
 from dask_oarnight.runs import hardware
 
 # A driver that is not kept loaded takes seconds for each card, one after the other.
@@ -25,7 +23,7 @@ _TIMEOUT = 60
 
 
 @dataclass
-class Findings:
+class CheckedGpus:
     """The cards to use, and what the user should know."""
 
     gpus: list[Gpu] = field(default_factory=list)
@@ -43,7 +41,7 @@ class Findings:
         return notes
 
 
-def check(node: str, wanted: int, least: int = 1) -> Findings:
+def check(node: str, wanted: int, least: int = 1) -> CheckedGpus:
     """Raises ``Unhealthy`` if fewer than ``least`` work."""
     numbers = gpu_numbers.granted(node)
     listing, failure = _output(["nvidia-smi", "-L"], {})
@@ -80,7 +78,7 @@ def check_again(gpus: Sequence[Gpu]) -> None:
         raise Unhealthy("; ".join(faults))
 
 
-def keep_dask_from_bad_cards(findings: Findings) -> None:
+def keep_dask_from_bad_cards(findings: CheckedGpus) -> None:
     """Dask's own monitor asks about a card without regard to our check, and takes a slice for a card."""
     import dask.config
 
@@ -91,7 +89,7 @@ def keep_dask_from_bad_cards(findings: Findings) -> None:
     gpu_work.ignore_broken_nvml()
 
 
-def _check_amd(numbers: Sequence[str], wanted: int) -> Findings | None:
+def _check_amd(numbers: Sequence[str], wanted: int) -> CheckedGpus | None:
     """None if nothing speaks for AMD cards. Slurm sets their variable on NVIDIA's nodes too."""
     count = gpu_names.amd_card_count()
     names = gpu_names.amd_names(count, numbers, wanted)
@@ -100,11 +98,11 @@ def _check_amd(numbers: Sequence[str], wanted: int) -> Findings | None:
     return findings if findings.gpus or count or is_named else None
 
 
-def _try_all(gpus: Sequence[Gpu], listed: Collection[str]) -> Findings:
+def _try_all(gpus: Sequence[Gpu], listed: Collection[str]) -> CheckedGpus:
     """A card that cannot be tried is used if it is listed: a framework may bring the library that we lack."""
     with ThreadPoolExecutor(len(gpus)) as pool:
         trials = list(pool.map(try_gpu, gpus))
-    findings = Findings()
+    findings = CheckedGpus()
     for gpu, trial in zip(gpus, trials, strict=True):
         if not trial.problem:
             findings.gpus.append(replace(gpu, uuid=trial.uuid, is_exclusive=trial.is_exclusive))
@@ -119,7 +117,7 @@ def _try_all(gpus: Sequence[Gpu], listed: Collection[str]) -> Findings:
 
 
 def try_gpu(gpu: Gpu) -> Trial:
-    command = [sys.executable, "-I", "-S", gpu_driver.__file__, gpu.vendor]
+    command = [sys.executable, "-I", "-S", driver.__file__, gpu.vendor]
     output, failure = _output(command, variables([gpu]))
     if output.startswith("Traceback"):
         return Trial(f"the check cannot run ({output.splitlines()[-1]})", was_tried=False)

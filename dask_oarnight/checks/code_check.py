@@ -15,14 +15,14 @@ from functools import cache
 from importlib.machinery import EXTENSION_SUFFIXES
 
 from dask_oarnight import text
-from dask_oarnight.booking import import_lookup, source_facts
-from dask_oarnight.booking.source_facts import Import
+from dask_oarnight.checks import import_lookup, source_facts
+from dask_oarnight.checks.source_facts import Import
 from dask_oarnight.freezing.program import Program, installed_packages
 from dask_oarnight.options.request import Request
 from dask_oarnight.runs import files, launcher
 
-# In seconds of CPU. After the first, pyflakes reads only the modules in which a quicker look finds something.
-_THOROUGH, _BUDGET = 0.15, 0.45
+# In seconds of CPU.
+_BUDGET = 1.5
 _LOOKUP_TIMEOUT = 20
 _MOST_MISTAKES = 10
 _NESTED_BOOKING = (
@@ -69,12 +69,12 @@ class _Check:
 
     def run(self) -> Findings:
         began = time.thread_time()
-        while any(self._pending.values()) and (spent := time.thread_time() - began) < _BUDGET:
+        while any(self._pending.values()) and time.thread_time() - began < _BUDGET:
             is_guarded = not self._pending[False]
             path = self._pending[is_guarded].popleft()
             if path not in self._seen:
                 self._seen.add(path)
-                self._read(path, is_guarded, is_thorough=spent < _THOROUGH)
+                self._read(path, is_guarded)
         if self._is_path_known:
             self._mistakes += self._missing_modules()
         self._mistakes.sort(key=lambda mistake: (mistake[0] != self._program.script, mistake))
@@ -93,15 +93,13 @@ class _Check:
     def _shown(self, path: str) -> str:
         return path.removeprefix(os.path.join(os.path.realpath(self._program.directory), ""))
 
-    def _read(self, path: str, is_guarded: bool, is_thorough: bool) -> None:
+    def _read(self, path: str, is_guarded: bool) -> None:
         try:
             source = files.read_bytes(path)
             tree = ast.parse(source, path)
-            if is_thorough:
-                compile(source, path, "exec", dont_inherit=True)
-            if is_thorough or source_facts.may_lack_a_name(source, path):
-                for line, name in source_facts.undefined_names(tree, source):
-                    self._mistakes.append((path, line, f"undefined name {name!r}."))
+            compile(tree, path, "exec", dont_inherit=True)
+            for line, name in source_facts.undefined_names(tree, source):
+                self._mistakes.append((path, line, f"undefined name {name!r}."))
             if path == self._program.script and b"book" in source:
                 self._mistakes += [(path, line, _NESTED_BOOKING) for line in source_facts.bookings(tree)]
             # A module that builds another kind of cluster scales that one.

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from dask_oarnight import text
-from dask_oarnight.booking import preflight
-from dask_oarnight.booking.source_facts import called_name, cluster_classes
+from dask_oarnight.checks import preflight
+from dask_oarnight.checks.source_facts import called_name, cluster_classes
 from dask_oarnight.freezing.program import Program
 from dask_oarnight.options import config
 

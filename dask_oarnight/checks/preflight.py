@@ -2,6 +2,7 @@
 
 import ast
 import fcntl
+import logging
 import os
 import re
 import shlex
@@ -14,14 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from dask_oarnight import backends, text
-from dask_oarnight.booking import launch_checks, programs
-from dask_oarnight.booking.source_facts import called_name, input_line, shadows_input
-from dask_oarnight.errors import BadInput
+from dask_oarnight.checks import launch_checks, programs
+from dask_oarnight.checks.source_facts import called_name, input_line, shadows_input
+from dask_oarnight.errors import BadInput, Complaints
 from dask_oarnight.freezing import executables, frozen_data
 from dask_oarnight.freezing.program import Program
 from dask_oarnight.freezing.selection import CONFIG, settings_at_hand
 from dask_oarnight.options import config, variables
-from dask_oarnight.options.complaints import Complaints
 from dask_oarnight.options.config import Resolved
 from dask_oarnight.options.request import STOCK_WORKER, Request
 
@@ -74,9 +74,6 @@ def check_script(program: Program, is_running: bool) -> list[str]:
     if not program.is_python:
         return programs.check(program)
     tree = parse_script(program.script)
-    _check_siblings(
-        tree, program.directory if program.function else os.path.dirname(program.script), {program.script}
-    )
     if line := not shadows_input(tree) and input_line(tree.body):
         raise BadInput(
             f"{program.script}, line {line}, reads standard input, which is not kept for the night. "
@@ -112,20 +109,6 @@ def _is_absent_from_scheduler(node: ast.Attribute) -> bool:
     owner = node.value
     is_scheduler = isinstance(owner, ast.Attribute) and ast.unparse(owner).endswith("cluster.scheduler")
     return is_scheduler and node.attr not in ("address", "status", "workers", "identity", "total_nthreads")
-
-
-def _check_siblings(script: ast.Module, directory: str, seen: set[str]) -> None:
-    """A syntax error in a module beside the script would waste the night just as well."""
-    pending = list(script.body)
-    while pending:
-        node = pending.pop()
-        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        names += [node.module] if isinstance(node, ast.ImportFrom) and node.module else []
-        for name in names:
-            path = os.path.join(directory, *name.split(".")) + ".py"
-            if path not in seen and os.path.isfile(path):
-                seen.add(path)
-                pending += parse_script(path).body
 
 
 def check_size(scaling: str | None, resolved: Resolved) -> None:
@@ -274,14 +257,21 @@ def _check_dask_arguments(request: Request) -> None:
             raise BadInput(f"worker_extra_args: 'dask worker' has no {flag}.{text.suggestion(flag, options)}")
 
 
+def apprise_for(url: str) -> Any:
+    """An Apprise object for the URL; it is false if the URL is not understood."""
+    import apprise
+
+    # Its messages quote the URL, tokens included.
+    logging.getLogger("apprise").disabled = True
+    return apprise.Apprise(url)
+
+
 def _check_notifications(request: Request) -> None:
     for position, target in enumerate(request.notify, 1):
         if target.startswith(("mail:", "exec:")):
             continue
         if not find_spec("apprise"):
             raise BadInput("notify: a URL needs Apprise. Install this package with its [notify] extra.")
-        from dask_oarnight.booking.notify import apprise_for
-
         if not apprise_for(target):
             raise BadInput(
                 f"notify: Apprise does not understand entry {position} ({target.partition(':')[0]}://...)."

@@ -42,6 +42,10 @@ _PATH_IN_WORDS = (r"""(?:^|[\s'"])(/[^\s'"]+)""", r"'([^']+)'", r"^(\S+)")
 _CANNOT_START, _LAST_SIGNAL = 126, 128 + 64
 
 
+class Unhealthy(Exception):
+    """The node is not fit for work."""
+
+
 def in_text(words: str) -> bool:
     return bool(_WORDS.search(words)) and not TOO_LARGE.search(words)
 

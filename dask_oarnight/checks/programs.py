@@ -9,11 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from dask_oarnight import backends, text
-from dask_oarnight.booking import launch_checks
-from dask_oarnight.errors import BadInput, Refused
+from dask_oarnight.checks import launch_checks
+from dask_oarnight.errors import BadInput, Complaints, Refused
 from dask_oarnight.freezing import executables
 from dask_oarnight.freezing.program import Program
-from dask_oarnight.options.complaints import Complaints
 from dask_oarnight.options.config import Resolved
 from dask_oarnight.options.request import Request
 

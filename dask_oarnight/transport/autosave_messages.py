@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from dask_oarnight.night.common.messages import Message
+from dask_oarnight.transport.messages import Message
 
 # In the scheduler's metadata: where the script has sent the workers.
 WORKING_DIRECTORY = "oarnight-directory"

@@ -7,9 +7,7 @@ from dask_oarnight.runs import calls
 from dask_oarnight.runs.autosave_summary import DIFFERS
 from dask_oarnight.runs.events import Started
 from dask_oarnight.runs.folder import RunFolder
-
-# Marks, among the results, a run that calls a checkpointed function.
-CHECKPOINTED_MARK = "used"
+from dask_oarnight.runs.paths import CHECKPOINTED_MARK
 
 
 def checkpoint_state(folder: RunFolder) -> list[int]:

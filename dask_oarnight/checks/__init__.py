@@ -1,0 +1,1 @@
+"""What is found by day, before anything is booked."""

@@ -1,0 +1,1 @@
+"""How a run's processes talk: TLS, the clear comm, and the supervisor's link."""
