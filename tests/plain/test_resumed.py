@@ -57,6 +57,20 @@ STATE = """
         return _model
 
     @functools.lru_cache
+    def generator():
+        import numpy
+        return numpy.random.default_rng(0)
+
+    @functools.cache
+    def seen():
+        return []
+
+    @functools.cache
+    def table():
+        import pandas
+        return pandas.DataFrame({"a": range(16), "b": 2.0})
+
+    @functools.lru_cache
     def mapped(path):
         import numpy
         return numpy.load(path, mmap_mode="r+")

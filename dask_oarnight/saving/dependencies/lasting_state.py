@@ -157,7 +157,9 @@ class StateWatch:
         if not reaches_holders and not _HOLDER_NAMES.isdisjoint(now.parts.names):
             return self._look()
         digests = now.digests(now.parts.globals.lasting)
-        misses = {id(own): own.cache_info().misses for own in now.parts.values() if isinstance(own, _CACHE)}
+        caches = [own for own in now.parts.values() if isinstance(own, _CACHE)]
+        self.users_caches = [own for own in caches if not code.is_library(own.__module__)]
+        misses = {id(own): own.cache_info().misses for own in caches}
         with watching.lock:
             has_moved = any(state.latest.get(label, digest) != digest for label, digest in digests.items())
             has_moved |= any(state.cache_misses.get(cache, 0) != number for cache, number in misses.items())

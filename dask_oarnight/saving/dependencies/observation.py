@@ -8,7 +8,7 @@ from dask_oarnight import text
 from dask_oarnight.freezing import view
 from dask_oarnight.observer.records import ABSENT, Kind
 from dask_oarnight.runs.past import Past
-from dask_oarnight.saving.dependencies import handles, variables, watching
+from dask_oarnight.saving.dependencies import caches, handles, variables, watching
 from dask_oarnight.saving.dependencies.evidence import Evidence, Inheritance
 from dask_oarnight.saving.dependencies.lasting_state import NO_REACH, LastingState, Reach, StateWatch
 from dask_oarnight.saving.dependencies.places import Places
@@ -34,6 +34,7 @@ class Witness:
         self.validity = Validity(places, past)
         self.modules, self.lists = self.validity.modules, self.validity.lists
         self.state = LastingState()
+        self.cache_contents = caches.CacheContents(places.results)
         self.handles = handles.Handles(places, self.modules)
         # Files that are still open, that the user's code may have cached, and that an unknown library may have.
         self.in_handles, self.in_code, self.in_libraries = (Inheritance(self.lists) for _ in range(3))
@@ -111,6 +112,8 @@ class Observation:
                 witness.modules.add_libraries(self.watch)
                 witness.in_handles.add(witness.handles.left_by(self.watch))
                 self._bequeath()
+                for cache in self.state.users_caches if self.state else ():
+                    witness.cache_contents.look(cache)
         except Exception as error:  # It would surface in the user's code.
             witness.in_handles.blindness = f"an earlier call's files could not be checked ({error})"
         witness.observations.discard(self)
@@ -133,6 +136,9 @@ class Observation:
         watch, witness = self.watch, self._witness
         self._require_all_seen()
         found = Dependencies(is_observed=True, set_up=self._set_up)
+        found.caches = tuple(map(caches.name_of, self.state.users_caches)) if self.state else ()
+        if changed := caches.objection(witness.places.results, found.caches):
+            raise CannotCheck(changed)
         effect = watch.effect
         if watch.files or watch.listed:
             evidence = Evidence(watch, witness.places, witness.modules)
@@ -196,26 +202,26 @@ class Observation:
 
     def _inherited(self) -> tuple[str, ...]:
         witness, reach = self._witness, self._reach
-        caches = []
+        keepers = []
         # A key holds the globals themselves, so only what they hide can be stale.
         if reach.has_cache or reach.has_hidden_state or (reach != NO_REACH and not self._is_vouched):
-            caches.append(witness.in_code)
+            keepers.append(witness.in_code)
         if reach.has_unknown_library:
-            caches.append(witness.in_libraries)
+            keepers.append(witness.in_libraries)
         if self._reads_derived_variable():
-            caches = [witness.in_code, witness.in_libraries]
-        if caches:
-            if witness.is_worker or witness.in_code in caches:
+            keepers = [witness.in_code, witness.in_libraries]
+        if keepers:
+            if witness.is_worker or witness.in_code in keepers:
                 witness.settle_outside()
             for other in witness.observations.copy():
                 other._bequeath()
             self.watch.variables.update(witness.cached_variables)
-        sources = [witness.in_handles, *caches]
+        sources = [witness.in_handles, *keepers]
         for source in sources:
             if source.blindness:
                 raise CannotCheck(f"it may use a cache of earlier work that went unseen: {source.blindness}")
         return tuple(
-            name for source in (caches if self._is_vouched else sources) if (name := source.record())
+            name for source in (keepers if self._is_vouched else sources) if (name := source.record())
         )
 
     def _reads_derived_variable(self) -> bool:
@@ -239,7 +245,8 @@ class Observation:
         found.variables = {
             name: variables.digest(values.get(name)) for name in sorted(self._variables_read())
         }
-        if watch.environment_copies or watch.programs:
+        # Compiled code reads the environment unseen.
+        if watch.environment_copies or watch.programs or self._reach.has_unknown_library:
             own = {name: variables.digest(value) for name, value in values.items()}
             own = {name: digest for name, digest in own.items() if not variables.describes_the_job(name)}
             found.environment = self._witness.lists.put(own | dict.fromkeys(watch.own_variables))

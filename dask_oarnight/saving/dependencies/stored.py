@@ -92,6 +92,8 @@ class Dependencies:
     as_imported: tuple[str, ...] = ()
     # For a call in the script itself, a digest of the statements that had run.
     statements: str = ""
+    # The names of the user's cached functions that it can reach.
+    caches: tuple[str, ...] = ()
 
     def include(self, inner: "Dependencies") -> None:
         """A call rests on all that the calls within it rest on. For a file that it touched, it knows best."""
@@ -100,6 +102,7 @@ class Dependencies:
         self.folders = list(dict.fromkeys([*self.folders, *inner.folders]))
         self.modules = tuple(dict.fromkeys([*self.modules, *inner.modules]))
         self.inherited = tuple(dict.fromkeys([*self.inherited, *inner.inherited]))
+        self.caches = tuple(dict.fromkeys([*self.caches, *inner.caches]))
         self.variables = inner.variables | self.variables
         self.environment = self.environment or inner.environment
         self.directory = self.directory or inner.directory

@@ -8,7 +8,7 @@ from pathlib import Path
 from dask_oarnight.freezing.view import as_read
 from dask_oarnight.runs import placing
 from dask_oarnight.runs.past import Past
-from dask_oarnight.saving.dependencies import stamps, variables
+from dask_oarnight.saving.dependencies import caches, stamps, variables
 from dask_oarnight.saving.dependencies.lasting_state import Surroundings
 from dask_oarnight.saving.dependencies.modules import Modules
 from dask_oarnight.saving.dependencies.older import OlderResults
@@ -41,6 +41,8 @@ class Validity:
         places = self.places
         if found.directory and found.directory != (directory or os.getcwd()):
             return "the working directory differs"
+        if changed := caches.objection(places.results, found.caches):
+            return changed
         for file in found.files:
             if file.use in _STAGED_USES:
                 if not self._is_safe(file, attempt):

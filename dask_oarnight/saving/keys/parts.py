@@ -123,6 +123,13 @@ class Parts:
             return self._class(value)
         if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
             return _array(value)
+        if (
+            self._is_of_state
+            and kind is getattr(sys.modules.get("numpy"), "memmap", None)
+            and value.mode in ("r", "r+", "w+")
+        ):
+            # It may be larger than memory, and its file is watched as an open one.
+            return Shape(("mapped", str(value.filename), value.shape))
         if kind is types.MethodType:
             return Shape("method", (value.__func__, value.__self__))
         if kind is types.CodeType:
