@@ -187,10 +187,10 @@ def test_a_bare_client_a_slow_import_and_a_node_that_is_told_to_end(local):
 
         os.chdir("sub")
         os.kill(Client().submit(work, workers=["local-2"]).result(), signal.SIGTERM)
-        gate.wait_for("../copy.txt")
+        gate.wait_for("never")
     """
     flags = ["--nodes", 2, "--cores", 1, "--death-timeout", 1, "--stage-out", "*.txt"]
-    local.finish(local.submit(script, *flags))
+    local.finish(local.submit(script, *flags, "--max-attempts", 1), "INTERRUPTED")
     assert local.lines("copy.txt") == ["found"]
 
 

@@ -56,7 +56,7 @@ def _mentions(function: Any, word: str) -> bool:
 def probe() -> None:
     """Warn of the parts whose absence would raise nothing where they are used. The scheduler does, once."""
     import dask.config
-    from distributed import Scheduler, SpecCluster, comm
+    from distributed import Scheduler, comm
 
     _check(
         _mentions(comm.connect, _CONNECT_TIMEOUT), "a worker that times out twice as it connects is given up"
@@ -68,10 +68,6 @@ def probe() -> None:
     _check(
         _mentions(Scheduler.remove_worker, _LOST_TASKS),
         "a task whose worker died may be tried on the same node",
-    )
-    _check(
-        _mentions(getattr(SpecCluster, "_new_worker_name", None), "_name"),
-        "a dry run's new_worker_spec() may fail",
     )
 
 

@@ -107,7 +107,7 @@ class Request:
         values.each(values.one_line), "File or folder whose change voids saved results.", ()
     )
     freeze: tuple[str, ...] = _option(
-        values.each(values.one_line), "File or folder to read at night as it is now.", ()
+        values.each(values.one_line), "File or folder that the night reads as it was booked.", ()
     )
     hold_on_failure: int | None = _option(
         values.limit, "After the script fails, keep the nodes this long for a fix."

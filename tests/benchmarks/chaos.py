@@ -61,7 +61,8 @@ def sum_up(outcomes):
     faulted = [outcome for outcome in outcomes if outcome.faults]
     print(f"\n{len(outcomes)} nights, {len(faulted)} with a fault that struck.")
     print("Faults:", dict(Counter(kind for outcome in faulted for kind, _ in outcome.faults)))
-    print("Of those, in stage_out:", sum("stage_out" in what for each in faulted for _, what in each.faults))
+    print("Nights by kind:", dict(Counter(outcome.label.split(", ")[1] for outcome in faulted)))
+    print("Faults in stage_out:", sum("stage_out" in what for each in faulted for _, what in each.faults))
     print("Reasons checked:", sum(len(outcome.reasons) for outcome in outcomes))
     print("Completed unattended:", sum(not (outcome.commands or outcome.problems) for outcome in faulted))
     print("Needed a command in the morning:", sum(bool(outcome.commands) for outcome in faulted))

@@ -14,10 +14,9 @@ TASKS = 20
 # Each of two workers may lose a task that it was saving, and one that it had begun.
 MOST_REPEATS_PER_FAULT = 4
 SCRIPT = """
-    import os, socket, time
+    import os, socket, subprocess, time
     import gate
     gate.tally("scripts", f"{socket.gethostname().partition('.')[0]} {os.getpid()}")
-    from distributed import Client
     from dask_oarnight import checkpointed, current_run
 
     def misbehave(number):
@@ -36,15 +35,38 @@ SCRIPT = """
     @DECORATOR
     def work(number):
         misbehave(number)
-        time.sleep(0.3)
+        if HAS_SIMULATOR:
+            simulator = f"sleep 0.3; echo $(({number} * {number} * {number} + SEED)) >simulated.{number}"
+            subprocess.run(simulator, shell=True, check=True)
+            value = int(open(f"simulated.{number}").read())
+        else:
+            time.sleep(0.3)
+            value = number**3 + SEED
         gate.tally("ran", f"{number} {os.environ.get('OAR_JOB_ID') or os.environ['SLURM_JOB_ID']}")
-        return [number**3 + SEED] * 500
+        return [value] * 500
 
-    client = Client()
-    results = client.gather(client.map(work, range(TASKS)))
-    if PARTS:
-        client.gather(client.map(store, range(TASKS), results))
-    gate.mark("result", [VERSION, [sum(result) for result in results]])
+    def as_a_rank(rank, size):
+        for number in range(rank, TASKS, size):
+            store(number, result := work(number))
+            gate.mark(f"sum.{number}", sum(result))
+        for number in range(TASKS):
+            gate.wait_for(f"sum.{number}")
+        return [int(open(f"sum.{number}").read()) for number in range(TASKS)]
+
+    def with_dask():
+        from distributed import Client
+        client = Client()
+        results = client.gather(client.map(work, range(TASKS)))
+        if PARTS:
+            client.gather(client.map(store, range(TASKS), results))
+        return [sum(result) for result in results]
+
+    sums = as_a_rank(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if HAS_RANKS else with_dask()
+    gate.mark("result", [VERSION, sums])
+"""
+FOLLOWER = """
+    import gate, glob
+    gate.tally("followed", f"{open('result').read()} {len(glob.glob('out/*'))}")
 """
 # While the file "broken" is there, it says how batch commands fail.
 BREAKABLE = """
@@ -98,10 +120,13 @@ class Night:
     def __init__(self, seed, cluster):
         self.seed, self.cluster, self.site = seed, cluster, cluster.fresh_site()
         self.random = random.Random(seed)
-        self.saver = self.random.choice(["checkpointed", "autosave"])
+        self.shape = self.random.choice(["tasks", "tasks", "simulator", "ranks", "chain"])
+        self.saver = self.random.choice(
+            ["checkpointed", "checkpointed" if self.shape == "ranks" else "autosave"]
+        )
         self.stages_out = self.random.random() < 0.5
         self.outcome = Outcome(
-            seed, f"{type(cluster).__name__}, {self.saver}{', stage_out' * self.stages_out}"
+            seed, f"{type(cluster).__name__}, {self.shape}, {self.saver}{', stage_out' * self.stages_out}"
         )
         # The versions of the code that may run, and the endings that "status" gave during the night.
         self.versions, self.endings = {1}, set()
@@ -116,8 +141,10 @@ class Night:
         if self.random.random() < 0.4:  # The others then strike during the recovery from the first.
             chosen = chosen[:1] * len(chosen)
         delays = [self.random.uniform(0, 0.5), self.random.uniform(0, 3), self.random.uniform(0, 3)]
+        # No nanny holds a rank to a limit.
+        own = TASKS_FAULTS[:1] if self.shape == "ranks" else TASKS_FAULTS
         return [
-            (stage, delay, self.random.choice(FAULTS + TASKS_FAULTS * (stage < TASKS - 5)))
+            (stage, delay, self.random.choice(FAULTS + own * (stage < TASKS - 5)))
             for stage, delay in zip(chosen, delays, strict=False)
         ]
 
@@ -148,6 +175,7 @@ class Night:
             site.stand_in(name, BREAKABLE.format(broken=site.inside / "broken", name=name))
         flags = ["--nodes", 2, "--cores", 1, "--max-attempts", 5, "--stop-margin", "15s"]
         flags += ["--autosave"] if self.saver == "autosave" else []
+        flags += ["--ranks-per-node", 1] if self.shape == "ranks" else []
         flags += self.cluster.pre_emptible if "pre_empt" in kinds else ()
         flags += ["--memory", "400MB"] if "exhaust_memory" in kinds else []
         # Enough files for the copying to last, unless they must fit the small disk.
@@ -161,11 +189,15 @@ class Night:
         self.out = self.cluster.disk / "out" if "fill_disk" in kinds else site.directory / "out"
         self.run = site.submit(self.source(1), *flags)
         self.folder = site.folder(self.run)
+        if self.shape == "chain":
+            flags = ["--after", self.run, "--nodes", 1, "--cores", 1, "--no-dask", "--max-attempts", 5]
+            self.follower = site.submit(FOLLOWER, *flags, name="follower.py")
 
     def source(self, version):
         decorator = "checkpointed" if self.saver == "checkpointed" else "(lambda function: function)"
         values = {"DECORATOR": decorator, "SEED": self.seed, "TASKS": TASKS, "VERSION": version}
         values |= {"PARTS": self.parts, **self.vices}
+        values |= {"HAS_SIMULATOR": self.shape == "simulator", "HAS_RANKS": self.shape == "ranks"}
         return re.sub("|".join(values), lambda name: str(values[name[0]]), SCRIPT)
 
     def progress(self):
@@ -287,12 +319,30 @@ class Night:
             outcome.problems.append(
                 f"stage_out: {sorted(staged.items() ^ wanted.items())[:5]} of {len(staged)}"
             )
+        if self.shape == "chain":
+            self.check_follower(f"{''.join(result)} {len(wanted)}")
         ran = self.site.lines("ran")
         outcome.repeats = len(ran) - TASKS
         # Autosave loads values in a later job only: within one, Dask computes again what a lost worker held.
         lost = len(set(ran)) - TASKS if self.saver == "autosave" else outcome.repeats
         if lost > MOST_REPEATS_PER_FAULT * len(kinds) and "fill_disk" not in kinds:
             outcome.problems.append(f"lost results: {lost} tasks were done again")
+
+    def check_follower(self, expected):
+        """Whenever it ran, the first stage must have been whole."""
+        status = self.site.status(self.follower)
+        if status["status"] != "COMPLETED":
+            command = ["deploy"] if status["status"] in LIVE else ["resume", self.follower]
+            self.outcome.commands.append(
+                f"{command[0]} (the follower is {status['status']}: {status['reason']})"
+            )
+            self.site.oarnight(*command, code=None)
+            self.settle()
+            status = self.site.status(self.follower)
+        if status["status"] != "COMPLETED" or set(self.site.lines("followed")) != {expected}:
+            self.outcome.problems.append(
+                f"the follower is {status['status']}, and saw {self.site.lines('followed')}"
+            )
 
     def check_reasons(self, kinds):
         outcome, attempts = self.outcome, self.folder.history().attempts

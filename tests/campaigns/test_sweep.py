@@ -126,7 +126,7 @@ def test_a_dead_worker_leaves_no_orphan_and_repeats_nothing_finished(local):
         from dask_oarnight import Run
         from dask_oarnight.campaigns.sweep import run_command
         with Run.get({run!r}).connect() as client:
-            fire_and_forget(client.submit(run_command, 1, "uid", "echo first >> ran", priority=1))
+            fire_and_forget(client.submit(run_command, 1, "uid", "echo first >> ran", 1, priority=1))
             while not client.run_on_scheduler(lambda dask_scheduler: "run_command" in dask_scheduler.task_prefixes):
                 pass
     """

@@ -69,7 +69,7 @@ def test_any_other_reading_fails_at_night_and_a_booking_reads_nothing(local):
 )  # fmt: skip
 def test_only_the_logins_variables_are_dropped(tmp_path, monkeypatch, by_day, in_the_job, expected):
     monkeypatch.setattr(os, "environ", by_day)
-    launcher.write(paths := RunPaths(tmp_path), tmp_path, Request(), str(tmp_path))
+    launcher.write(paths := RunPaths(tmp_path), tmp_path, Request(), str(tmp_path), by_day)
     output = subprocess.check_output(
         ["/bin/sh", "-c", f". {paths.environment}; env"], env=in_the_job, text=True
     )

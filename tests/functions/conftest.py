@@ -46,7 +46,7 @@ class Notebook:
         version = history.code_version(number)
         with self._monkeypatch.context() as patch, suppress(Exception):
             patch.setitem(sys.modules, "__main__", types.ModuleType("__main__"))
-            call_function(folder, number, version, Snapshot(folder.code(version)).program.call)
+            call_function(folder, number, version, Snapshot(folder.code(version)).program.call, None)
             outcome = "COMPLETED"
         self.cluster.end(folder, job, status or outcome)
         return run

@@ -14,7 +14,7 @@ DOCUMENTED = [226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911]
 OUT_OF_MEMORY = 2
 PROGRAM = """
 import ctypes, json, threading
-from gpu_driver import NVIDIA, lasting_error
+from driver import NVIDIA, lasting_error
 
 driver = ctypes.CDLL("libcuda.so.1")
 

@@ -171,7 +171,6 @@ def test_a_missing_part_is_told_once_and_breaks_nothing(use, loss):
         (dask.config, "collect_env", "script's settings"),
         (sys, "modules", "saves fewer"),
         (Scheduler, "remove_worker", "same node"),
-        (distributed.SpecCluster, "_new_worker_name", "new_worker_spec"),
     ],
 )
 def test_the_probe_tells_of_a_part_that_has_changed(owner, part, loss):

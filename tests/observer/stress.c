@@ -17,6 +17,7 @@
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -70,7 +71,8 @@ static void in_a_fork(void) {
     pid_t child = fork();
     if (!child) {
         look();
-        _exit(7);
+        // Under ThreadSanitizer, _exit would count the parent's finished threads as leaked.
+        syscall(SYS_exit_group, 7);
     }
     made++;
     while (waitpid(child, &status, 0) < 0) assert(errno == EINTR);

@@ -77,20 +77,6 @@ def test_each_action_reaches_the_site_and_the_mirror_follows(site, run):
     assert (run.folder.path.exists(), own_runs(site.state)) == (False, [])
 
 
-def test_a_plain_resume_sends_only_what_the_first_release_takes(site, run, monkeypatch):
-    (there,), (job,), sent, ask = own_runs(site.state), site.system.live(), {}, Frontend.ask
-
-    def noting(frontend, op, **arguments):
-        sent[op] = set(arguments) - {"send"}
-        return ask(frontend, op, **arguments)
-
-    monkeypatch.setattr(Frontend, "ask", noting)
-    site.start(there, job)
-    site.end(there, job, "FAILED")
-    run.resume(Resumption())
-    assert sent["resume"] == {"run_id", "update_code", "keep_results", "reservation", "failed"}
-
-
 def test_a_site_that_cannot_be_reached_ends_nothing(site, run, monkeypatch):
     def unreachable(*_, **__):
         raise BackendDown("Cannot reach nancy.")

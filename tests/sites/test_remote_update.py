@@ -69,7 +69,7 @@ def test_the_archive_of_a_run_that_may_move_to_another_site_is_renewed(tmp_path)
         shipment.pack([str(code), str(data)], output)
     for path in (code, data):
         path.write_text("new")
-    shipment.renew(archive, [str(code)])
+    shipment.renew(archive, [str(code)], "abc")
     with tarfile.open(archive) as packed:
         contents = sorted((Path(member.name).name, packed.extractfile(member).read()) for member in packed)
-    assert contents == [("input.csv", b"old"), ("script.py", b"new")]
+    assert contents == [(".oarnight-commit", b"abc"), ("input.csv", b"old"), ("script.py", b"new")]

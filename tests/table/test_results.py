@@ -4,6 +4,7 @@ import errno
 import functools
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -79,7 +80,7 @@ def test_functions_in_a_loop_before_and_after_clean(site):
     assert (Run.all("tr*", status=["failed", "TIMED_OUT"]), Run.all("other")) == ([runs[1], runs[0]], [])
     with pytest.raises(BadInput, match="Choose among"):
         Run.all(status="done")
-    assert [line.split()[-1] for line in site.oarnight("status").stdout.splitlines()[1:3]] == [
+    assert re.findall(r"lr=\S+", site.oarnight("status").stdout)[:2] == [
         "lr=0.9",
         "lr=0.8",
     ]

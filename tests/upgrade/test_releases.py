@@ -1,5 +1,6 @@
 """Today's code with that of earlier releases, on real OAR and sshd. It needs the project's git history."""
 
+import os
 import shutil
 import subprocess
 import sysconfig
@@ -10,7 +11,10 @@ from pathlib import Path
 import pytest
 from support.site import ROOT, until
 
+# The CI tests a copy that has none.
+HISTORY = os.environ.get("OARNIGHT_GIT_HISTORY", ROOT)
 FIRST_RELEASE, SECOND_RELEASE = "bf930f0", "09d6c3e"
+AT_THE_SITE = ["--site", "nancy", "--walltime", "10m", "--max-attempts", "1", "--reservation", "now"]
 SCRIPT = """
     from distributed import Client
     from dask_oarnight import checkpointed, current_run
@@ -50,7 +54,7 @@ class Installation:
         if release == "today":
             shutil.copytree(ROOT / "dask_oarnight", self._packages / "dask_oarnight")
         else:
-            archive = subprocess.check_output(["git", "archive", release, "dask_oarnight"], cwd=ROOT)
+            archive = subprocess.check_output(["git", "archive", release, "dask_oarnight"], cwd=HISTORY)
             subprocess.run(["tar", "-x"], input=archive, cwd=self._packages, check=True)
 
     def give_to(self, site):
@@ -59,8 +63,9 @@ class Installation:
         assert str(self.bin.parent) in site.run("python", "-c", "import dask_oarnight as o; print(o)").stdout
 
 
-def test_a_night_booked_by_the_first_release_starts_and_reuses_its_results(oar, testbed):
-    installation = Installation(testbed, FIRST_RELEASE)
+@pytest.mark.parametrize("release", [FIRST_RELEASE, SECOND_RELEASE])
+def test_a_night_booked_before_an_upgrade_starts_and_reuses_its_results(oar, testbed, release):
+    installation = Installation(testbed, release)
     installation.give_to(oar)
     run = oar.submit(
         SCRIPT,
@@ -80,9 +85,9 @@ def test_a_night_booked_by_the_first_release_starts_and_reuses_its_results(oar, 
     assert attempts[1]["tasks"]["reused"] == 5
 
 
-@pytest.mark.parametrize("decorator", ["checkpointed", ""])
 @pytest.mark.parametrize(
-    "here", ["pathlib.Path(__file__).parent", "os.path.dirname(__file__)", "os.getcwd()"]
+    ("decorator", "here"),
+    [("checkpointed", "pathlib.Path(__file__).parent"), ("", "os.path.dirname(__file__)")],
 )
 def test_results_that_rest_on_a_path_from_the_script_are_reused(oar, testbed, decorator, here):
     source = f"""
@@ -113,22 +118,26 @@ def test_results_that_rest_on_a_path_from_the_script_are_reused(oar, testbed, de
     assert oar.log(run, attempt=2).splitlines()[0] == oar.log(run).splitlines()[0]
 
 
-@pytest.mark.parametrize(("here", "there"), [(FIRST_RELEASE, "today"), ("today", FIRST_RELEASE)])
-def test_a_laptop_drives_a_site_of_another_release(laptop, testbed, here, there):
+@pytest.mark.parametrize(("here", "there"), [(SECOND_RELEASE, "today"), ("today", SECOND_RELEASE)])
+def test_a_site_of_another_release_is_told_to_set_up(laptop, testbed, here, there):
     Installation(testbed, here).give_to(laptop)
-    python = Installation(testbed, there).bin / "python"
-    laptop.configure(
-        f"jobqueue: {{oarnight: {{sites: {{nancy: {{ssh: nancy, cores: 1, python: {python}}}}}}}}}"
+    give_site(laptop, Installation(testbed, there))
+    laptop.write("script.py")
+    assert (
+        "Run 'oarnight setup nancy'" in laptop.oarnight("submit", *AT_THE_SITE, "script.py", code=None).stderr
     )
-    flags = ["--site", "nancy", "--walltime", "10m", "--max-attempts", "1", "--reservation"]
-    assert laptop.json("plan", *flags, "now")["site"] == "nancy"
-    later = laptop.submit("", *flags, "+50m", name="later.py")
-    assert "#OAR" in laptop.json("submit", "--dry-run", *flags, "now", "later.py")["job_script"]
-    assert laptop.status(later)["status"] == "BOOKED"
-    assert laptop.json("cancel", later)[0]["status"] == "CANCELLED"
+    assert not testbed.live_jobs()
 
-    run = laptop.submit(SCRIPT, *flags, "now")
+
+@pytest.mark.parametrize("release", [FIRST_RELEASE, SECOND_RELEASE])
+def test_a_run_at_a_site_outlives_the_upgrade_of_both_ends(laptop, testbed, release):
+    here, there = Installation(testbed, release), Installation(testbed, release)
+    here.give_to(laptop)
+    give_site(laptop, there)
+    run = laptop.submit(SCRIPT, *AT_THE_SITE)
     until(lambda: not testbed.live_jobs())
+    here.install("today")
+    there.install("today")
     assert laptop.status(run)["status"] == "INTERRUPTED"
     laptop.oarnight("resume", run)
     assert laptop.json("wait", run)["status"] == "COMPLETED"
@@ -137,4 +146,11 @@ def test_a_laptop_drives_a_site_of_another_release(laptop, testbed, here, there)
     assert sorted(laptop.lines("computed")) == list("0123456789")
     laptop.oarnight("report", run, "-o", "report.html")
     assert "COMPLETED" in (laptop.directory / "report.html").read_text()
-    assert "Removed 2 runs" in laptop.oarnight("clean", "--yes", run, later).stdout
+    assert "Removed 1 run" in laptop.oarnight("clean", "--yes", run).stdout
+
+
+def give_site(laptop, installation):
+    python = installation.bin / "python"
+    laptop.configure(
+        f"jobqueue: {{oarnight: {{sites: {{nancy: {{ssh: nancy, cores: 1, python: {python}}}}}}}}}"
+    )

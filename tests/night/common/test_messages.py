@@ -32,6 +32,7 @@ def test_the_roster(dashboard):
         "connected": 1,
         "expected": 3,
         "dashboard": dashboard,
+        "nodes": [],
     }
     roster = messages.Roster({"a-0": (2, 9)}, True, 1, 3, dashboard)
     assert json.loads(roster.encode()) == sent

@@ -15,12 +15,15 @@ from dask_oarnight.runs.paths import RunPaths
 
 def new_server(tmp_path, told):
     owner = SimpleNamespace(
-        note=told.append, node_failed=lambda node: None, abort=lambda *why: told.append(why)
+        note=told.append,
+        nodes_settled=lambda: None,
+        node_failed=lambda node: None,
+        abort=lambda *why: told.append(why),
     )
     folder = RunPaths(tmp_path)
     folder.record, folder.request = SimpleNamespace(automatic_interface=False), Request()
     folder.logs(1).mkdir(parents=True)
-    return SupervisorServer(owner, folder, NodeTable(["head", "other"])), folder
+    return SupervisorServer(owner, folder, NodeTable(["head", "other"]), walltime=3600), folder
 
 
 @pytest.mark.parametrize(
