@@ -40,7 +40,14 @@ def replaying(version, monkeypatch, tmp_path):
 
 
 def test_every_tried_version_is_captured():
-    assert VERSIONS == ["oar-2.5.9", "oar-2.6.1", "oar-2.6.1-format-3", "slurm-22.05.8", "slurm-24.11"]
+    assert VERSIONS == [
+        "oar-2.5.9",
+        "oar-2.6.1",
+        "oar-2.6.1-format-3",
+        "slurm-22.05.8",
+        "slurm-24.11",
+        "slurm-26.05.5",
+    ]
 
 
 def test_each_state_of_a_job(version, replaying):
@@ -54,7 +61,7 @@ def test_each_state_of_a_job(version, replaying):
     is_slurm = version.startswith("slurm")
     assert job("absent").phase == ("ended" if is_slurm else "unknown")
     for title, (status, words) in ENDINGS.items():
-        for found in (job(title), job(f"forgotten {title}") if is_slurm else job(title)):
+        for found in map(job, {title, f"forgotten {title}"} & captures(version).keys()):
             assert (found.phase, found.status, words in found.reason) == ("ended", status, True)
 
 

@@ -93,7 +93,7 @@ def test_several_attempts_with_a_lost_node(oar, testbed, tmp_path):
     page = Path(shutil.copy(oar.folder(run).report, tmp_path))
 
     picture = Path(PICTURE or tmp_path / "report.png")
-    screenshot = [f"--screenshot={picture}", "--window-size=1000,1750", "--hide-scrollbars"]
+    screenshot = [f"--screenshot={picture}", "--window-size=1000,2400", "--hide-scrollbars"]
     document = chromium(page, tmp_path / "profile", "--dump-dom", *screenshot)
     assert "<script" not in document
     assert "<title>random walks: COMPLETED</title>" in document
@@ -128,4 +128,4 @@ def test_markup_in_a_name_stays_text(local, tmp_path):
     local.oarnight("report", run, "-o", "page.html")
     document = chromium(local.directory / "page.html", tmp_path / "profile", "--dump-dom")
     assert "<script" not in document
-    assert document.count("&lt;script&gt;document.title") == 4
+    assert document.count("&lt;script&gt;document.title") == 5

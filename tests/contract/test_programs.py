@@ -34,7 +34,8 @@ def test_a_shell_script_runs_a_real_mpi_on_two_nodes(system):
     run = site.submit(source, "--nodes", 2, "--cores", 2, name="mpi.sh", args=["./ranks"])
     (attempt,) = site.finish(run)["attempts"]
     expected = sorted(f"{node.partition('.')[0]} 4 6" for node in attempt["nodes"] * 2)
-    assert sorted(line.replace(".oar.test", "") for line in site.log(run).splitlines()) == expected
+    lines = [line for line in site.log(run).splitlines() if "list of known hosts" not in line]
+    assert sorted(line.replace(".oar.test", "") for line in lines) == expected
 
 
 # Attempts 1 and 2 each wait after two epochs, for the test to end them.

@@ -102,7 +102,7 @@ def test_two_scripts_run_in_a_job_booked_by_hand_and_leave_it_as_it_was(system):
     first = site.submit(IN_A_JOB)
     (attempt,) = site.finish(first)["attempts"]
     workers, seconds_left = site.printed(first)
-    assert (attempt["job_id"], len(attempt["nodes"]), workers) == (job, 2, 2)
+    assert (attempt["job_id"], len(attempt["nodes"]), workers) == (job, 2, 2 * system.threads_per_core)
     assert 600 < seconds_left < 1200
     left = partial(left_in, system, job, attempt["nodes"])
     until(lambda: not left(), 60, left)

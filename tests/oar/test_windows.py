@@ -128,7 +128,11 @@ def test_a_batch_job_is_held_to_its_window_and_uses_no_reservation(oar, testbed)
     # With a walltime, it may run on until the next working day.
     working_day = next(day for day in map(evening, (3, 4, 5)) if day.weekday() < 5)
     expected = [f"deadline={working_day:%F} 09:00:00", f"postpone={evening(2):%F} 21:01:01"]
-    assert sorted(testbed.job(job_id)["types"]) == expected
+    assert sorted(testbed.job(job_id)["types"]) == [
+        expected[0],
+        f"expire={working_day:%F} 06:00:00",
+        expected[1],
+    ]
     predicted = until(lambda: testbed.job(job_id)["scheduledStart"])
     assert datetime.fromisoformat(oar.status(run)["attempts"][0]["start"]).timestamp() == predicted
     assert "Predicted to start" in oar.oarnight("status", run).stdout

@@ -21,7 +21,7 @@ SCRIPTS = dict(
 FRAME = """
 import contextlib, dataclasses, json, os, random, shutil, subprocess, sys, tempfile, threading, time
 from pathlib import Path
-import dask, dask.array as da, distributed, numpy as np
+import dask, distributed{libraries}
 from dask_oarnight import checkpointed, current_run, never_saved
 
 def stop():
@@ -43,6 +43,8 @@ if __name__ == "__main__":
 {body}
     client.close()
 """
+# Imported only where they are used, since every process pays for them.
+ALIASES = {"da": "dask.array", "np": "numpy"}
 STATE = """
     import functools, os, pathlib
     TABLE, SCALE, _model = {}, 1, None
@@ -116,12 +118,14 @@ def setting(title, name):
 def prepare(site, title, request):
     if "PostgreSQL" in title:
         site.environment["DATABASE"] = request.getfixturevalue("database")
-    site.environment["PYTHONPATH"] = str(site.directory.parent / "site-packages")
+    if "install_package" in SCRIPTS[title]:
+        site.environment["PYTHONPATH"] = str(site.directory.parent / "site-packages")
     site.stand_in("install_package", INSTALL)
     site.write("state.py", STATE)
     site.write("simulator.f90", SIMULATOR.read_text())
     body = textwrap.indent(SCRIPTS[title], "    ")
-    site.write("script.py", FRAME.format(body=body))
+    libraries = "".join(f", {name} as {alias}" for alias, name in ALIASES.items() if f"{alias}." in body)
+    site.write("script.py", FRAME.format(body=body, libraries=libraries))
     site.run("sh", "-ec", setting(title, "before"))
 
 
@@ -138,7 +142,7 @@ def test_a_resumed_run_shows_what_an_uninterrupted_one_does(local, tmp_path, req
     change(plain, title)
     expected = json.loads(plain.run("python", "script.py").stdout.splitlines()[-1])
 
-    run = local.json("submit", *local.flags, "--autosave", "--cores", 1, "script.py")["id"]
+    run = local.submit((local.directory / "script.py").read_text(), "--autosave", "--cores", 1)
     local.finish(run, "INTERRUPTED")
     change(local, title)
     local.oarnight("resume", run, *(["--update-code"] if "script.py" in setting(title, "between") else []))

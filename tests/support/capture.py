@@ -1,7 +1,7 @@
 """Records what a real batch system answers to our commands, for ``tests/fixtures/answers``.
 
-Run it as a testbed's user, on a fresh cluster: ``capture.py oar|slurm >FILE``. Slurm needs its accounting
-database, and ``MinJobAge=20``.
+Run it as a testbed's user, on a fresh cluster: ``capture.py oar|slurm >FILE``. With Slurm's accounting
+database and ``MinJobAge=20``, it also asks about jobs that the controller has forgotten.
 """
 
 import json
@@ -74,7 +74,8 @@ def main(system):
     capture("identity", backend.identity)
     capture("own jobs", backend.own_jobs)
     capture("planning", lambda: backend.availability(Request(), Period(now, now + 3 * 86400), ()))
-    for title in ("failed", "killed", "deleted") if system == "slurm" else ():
+    has_accounting = system == "slurm" and not subprocess.run(["sacct"], capture_output=True).returncode
+    for title in ("failed", "killed", "deleted") if has_accounting else ():
         while subprocess.run(["scontrol", "show", "job", jobs[title]], capture_output=True).returncode == 0:
             time.sleep(1)
         capture(f"forgotten {title}", lambda title=title: backend.query([jobs[title]]), jobs[title])

@@ -41,14 +41,14 @@ assert libc.syscall(MOVE_MOUNT, tree, b"", HERE, path, FROM_DESCRIPTOR) == 0
 
 
 class OarTestbed:
-    def __init__(self, nodes=None, frugal=False):
+    def __init__(self, nodes=None, frugal=None):
         name = f"oar{uuid.uuid4().hex[:6]}"
         self.directory = Path("/var/tmp") / name
         settings = {
             "NAME": name,
             "SHARE": f"{ROOT} {sys.prefix} {os.environ.get('OARNIGHT_WHEELS', '')}",
             "NODES": " ".join(nodes or ()),
-            "FRUGAL": "yes" if frugal or _is_under_test() else "",
+            "FRUGAL": "yes" if (_is_under_test() if frugal is None else frugal) else "",
         }
         self._settings = [f"OAR_TESTBED_{key}={value}" for key, value in settings.items()]
         self.hosts = nodes or ["alpha-1", "alpha-2", "alpha-3", "beta-1", "beta-2", "gamma-1"]

@@ -17,6 +17,13 @@ from support import command_server, preloading
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
 
+SAVINGS = {
+    # Charts cost each attempt seconds, and Matplotlib does not load with this. See draw_charts.
+    "MPLBACKEND": "none",
+    # Each process that imports Dask would start NumPy's threads, and read the system's certificates.
+    "GOTO_NUM_THREADS": "1",
+    "SSL_CERT_FILE": os.devnull,
+}
 # Lets a script wait on a condition that the test controls, from any node.
 GATE = """
 import os, pathlib, time
@@ -72,11 +79,7 @@ class Site:
             "LANG": "C.UTF-8",
             "XDG_STATE_HOME": f"{self.inside}-state",
             "DASK_CONFIG": f"{self.inside}-config",
-            # Charts cost each attempt seconds, and Matplotlib does not load with this. See draw_charts.
-            "MPLBACKEND": "none",
-            # Each process that imports Dask would start NumPy's threads, and read the system's certificates.
-            "GOTO_NUM_THREADS": "1",
-            "SSL_CERT_FILE": os.devnull,
+            **SAVINGS,
             # A run keeps its booking's variables, so the job's own processes are measured too.
             **{name: value for name, value in os.environ.items() if name.startswith("COVERAGE_")},
             **(environment or {}),

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from dask_oarnight.freezing import view
+from dask_oarnight.freezing import code, view
 from dask_oarnight.observer.records import FOLDER, Kind
 from dask_oarnight.runs import files
 from dask_oarnight.runs.past import TICK
@@ -21,6 +21,7 @@ from dask_oarnight.saving.dependencies.watching import Watch
 
 # How far the file server's clock may lag behind the scheduler's.
 _SKEW = 0.5
+_OWN_ROOT = str(Path(code.OWN_PACKAGE).parent)
 
 
 class Seen(NamedTuple):
@@ -89,6 +90,8 @@ class ScriptProgress:
 
     def _is_left_by_an_attempt(self, path: str, date: int) -> bool:
         if not date or self._places.is_ignored(path) or path.startswith(self._places.code):
+            return False
+        if path == _OWN_ROOT != self._places.home:  # Each import lists it.
             return False
         return date < self._started and self._past.is_during_an_attempt(date)
 
