@@ -16,6 +16,7 @@ from importlib.machinery import EXTENSION_SUFFIXES
 
 from dask_oarnight import text
 from dask_oarnight.checks import import_lookup, source_facts
+from dask_oarnight.checks.preflight import syntax_refusal
 from dask_oarnight.checks.source_facts import Import
 from dask_oarnight.freezing.program import Program, installed_packages
 from dask_oarnight.options.request import Request
@@ -60,6 +61,9 @@ class _Check:
         self._roots = program.import_roots()
         self._pending: dict[bool, deque[str]] = {False: deque([program.script]), True: deque()}
         self._seen: set[str] = set()
+        # The modules that top-level statements lead to. Another interpreter may know a newer syntax.
+        self._needed = set() if request.python else {program.script}
+        self._top_lines: set[int] = set()
         self._mistakes: list[tuple[str, int, str]] = []
         # The imports of what is not the user's own, each with its file.
         self._outside: list[tuple[str, Import]] = []
@@ -111,10 +115,13 @@ class _Check:
                 self._is_path_known &= added is not None
                 self._roots = list(dict.fromkeys([*self._roots, *(added or ())]))
         except SyntaxError as error:
+            if path in self._needed:
+                raise syntax_refusal(path, error) from None
             self._mistakes.append((path, error.lineno or 1, f"{type(error).__name__}: {error.msg}."))
             return
         except Exception:  # Whatever keeps a file from being checked must not keep the run from being booked.
             return
+        self._top_lines = {node.lineno for node in tree.body} if path in self._needed else set()
         for statement in source_facts.imports(tree.body, path == self._program.script, is_guarded):
             self._follow(path, statement)
 
@@ -148,6 +155,8 @@ class _Check:
     def _queue(self, path: str | None, statement: Import) -> None:
         if path and path.endswith(".py") and path not in self._seen:
             self._pending[statement.is_guarded].append(path)
+            if statement.line in self._top_lines and not statement.is_guarded:
+                self._needed.add(path)
 
     def _find(self, folders: list[str], name: str) -> tuple[str | None, list[str]] | None:
         """The module's file, if it has one, and the folders that hold its own modules."""

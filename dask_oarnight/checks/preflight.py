@@ -63,11 +63,13 @@ def parse_script(path: str) -> ast.Module:
         tree = ast.parse(source, path)
         compile(tree, path, "exec", dont_inherit=True)
     except (SyntaxError, ValueError) as error:
-        where = f", line {error.lineno}" if isinstance(error, SyntaxError) and error.lineno else ""
-        raise BadInput(
-            f"{path}{where}: {type(error).__name__}: {error.args[0]}. Mend it and submit again."
-        ) from None
+        raise syntax_refusal(path, error) from None
     return tree
+
+
+def syntax_refusal(path: str, error: SyntaxError | ValueError) -> BadInput:
+    where = f", line {error.lineno}" if isinstance(error, SyntaxError) and error.lineno else ""
+    return BadInput(f"{path}{where}: {type(error).__name__}: {error.args[0]}. Mend it and submit again.")
 
 
 def check_script(program: Program, is_running: bool) -> list[str]:

@@ -10,6 +10,7 @@ import pytest
 from support.site import GATE, ROOT
 
 from dask_oarnight.checks import code_check
+from dask_oarnight.errors import BadInput
 from dask_oarnight.freezing.program import Program
 from dask_oarnight.options.request import Request
 
@@ -47,7 +48,7 @@ def test_each_mistake_has_its_file_and_line_and_nothing_is_imported(check):
     """
     modules = {
         "lab/__init__.py": "open('imported', 'w')",
-        "lab/model.py": "from . import broken\ndef fit():\n    return rate",
+        "lab/model.py": "def fit():\n    from . import broken\n    return rate",
         "lab/broken.py": "\ndef (",
         "unused.py": "nobody(imports, this",
     }
@@ -64,6 +65,8 @@ def test_each_mistake_has_its_file_and_line_and_nothing_is_imported(check):
         "lab/model.py, line 3: undefined name 'rate'.",
     ]
     assert not Path("imported").exists()
+    with pytest.raises(BadInput, match=r"broken\.py, line 1: SyntaxError"):
+        check("import lab.model", {"lab/model.py": "from . import broken"})
 
 
 def test_guards_and_dynamic_code_raise_no_alarm(check):
