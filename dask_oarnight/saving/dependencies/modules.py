@@ -77,9 +77,13 @@ class Modules:
         return path in self._sources or (touch.has(Kind.LIBRARY) and touch.first.pid == os.getpid())
 
     def add_libraries(self, watch: Watch) -> None:
-        """Those that this process has loaded stay for its later calls."""
+        """Those that this process has loaded stay for its later calls, as do the system's files that it has used."""
         self.refresh()
         for path, touch in watch.files.copy().items():
+            if touch.first.size >= 0 and self._places.is_system_software(path):
+                # A package's files have the same date on every node.
+                self._add(path, Stamp(touch.first.size, touch.first.modified))
+                continue
             is_own = touch.kinds >> Kind.LIBRARY & 1 and touch.first.pid == os.getpid()
             if is_own and not self._places.is_ignored(path) and not self._add_package(self._package_of(path)):
                 is_small = touch.first.size <= _MOST_BYTES

@@ -12,7 +12,7 @@ from dask_oarnight.saving.dependencies import caches, handles, variables, watchi
 from dask_oarnight.saving.dependencies.evidence import Evidence, Inheritance
 from dask_oarnight.saving.dependencies.lasting_state import NO_REACH, LastingState, Reach, StateWatch
 from dask_oarnight.saving.dependencies.places import Places
-from dask_oarnight.saving.dependencies.stored import Dependencies
+from dask_oarnight.saving.dependencies.stored import Dependencies, Use
 from dask_oarnight.saving.dependencies.validity import Validity
 from dask_oarnight.saving.dependencies.watching import Watch
 
@@ -145,6 +145,7 @@ class Observation:
             logs = handles.log_files()
             found.files = [entry for entry in evidence.files if entry.path not in logs]
             found.folders, effect = evidence.folders, effect or evidence.effect
+            self._require_no_file_of_the_job(found)
             if watch.used_relative_path and (found.files or found.folders):
                 found.directory = self._directory
         if not self._is_vouched:
@@ -177,6 +178,12 @@ class Observation:
             raise CannotCheck(f"it changes {text.some_of(state.changed, 3)}")
         if self._witness.state.set_up != self._set_up:
             raise CannotCheck("client.run or a plugin changed its worker as it ran")
+
+    def _require_no_file_of_the_job(self, found: Dependencies) -> None:
+        for entry in found.files if self.watch.programs else ():
+            name = self._witness.places.shown(entry.path)
+            if entry.use is not Use.READ and entry.stamp.is_file and variables.names_the_job(name):
+                raise CannotCheck(f"its program writes {name}, which is named after the job")
 
     def _require_no_effect(self, effect: str | None) -> None:
         if effect:

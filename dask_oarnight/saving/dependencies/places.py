@@ -1,6 +1,7 @@
 """Which files can matter to a result, and what to call them so that the next attempt finds them."""
 
 import os
+import re
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,22 +11,10 @@ from pathlib import PurePath
 from dask_oarnight import observer
 from dask_oarnight.freezing import code
 
-_SYSTEM = (
-    *(
-        f"/{name}/"
-        for name in (
-            "etc",
-            "lib",
-            "lib64",
-            "usr/lib",
-            "usr/lib64",
-            "usr/share",
-            "var/cache",
-            "var/lib/libuuid",
-            "run/systemd",
-        )
-    ),
-)
+_SOFTWARE = ("/lib/", "/lib64/", "/usr/lib/", "/usr/lib64/", "/usr/share/")
+_SYSTEM = (*_SOFTWARE, "/etc/", "/var/cache/", "/var/lib/libuuid/", "/run/systemd/")
+# Each node builds these for itself, so their dates differ where their content does not.
+_BUILT_ON_THE_NODE = re.compile(r"/(locale|ssl|__pycache__)/|[.-]cache$")
 _PYTHON = (code.STANDARD_LIBRARY, os.path.realpath(code.STANDARD_LIBRARY) + os.sep)
 _SCRATCH = "//scratch"
 
@@ -59,6 +48,12 @@ class Places:
             path.startswith(_SYSTEM) and not is_under(path, self.home)
         )
         return is_systems and not code.PACKAGE_FOLDER.search(f"{path}/")
+
+    def is_system_software(self, path: str) -> bool:
+        """Of the files that ``is_ignored``: a library or data, which an upgrade of the system may change."""
+        if not path.startswith(_SOFTWARE) or path.startswith(_PYTHON) or _BUILT_ON_THE_NODE.search(path):
+            return False
+        return self.is_ignored(path)
 
     @cached_property
     def _own_folders(self) -> tuple[str, ...]:

@@ -18,6 +18,7 @@ _OF_THE_JOB = re.compile(
     r"DASK_(PARENT|INTERNAL_.*|DISTRIBUTED__CLIENT__SECURITY_LOADER)|LD_PRELOAD|(PMIX?|OAR|SLURM|PBS)_.*"
     r"|MASTER_(ADDR|PORT)|INVOCATION_ID|JOURNAL_STREAM|SYSTEMD_EXEC_PID"
 )
+_JOB_IDS = ("OAR_JOB_ID", "SLURM_JOB_ID", "PBS_JOBID")
 # Whether a worker is running what the script sent to set it up.
 is_set_up = ContextVar("oarnight_is_set_up", default=False)
 # Without what libraries and modules set as they are imported, since a new worker has not imported them yet.
@@ -37,6 +38,12 @@ def digests() -> dict[str, str]:
 
 def settled() -> dict[str, str]:
     return _settled.copy()
+
+
+def names_the_job(path: str) -> bool:
+    """A program can read the job's id unseen. Its file would then be in the wrong place for a later job."""
+    ids = (_settled.get(name, "").partition(".")[0] for name in _JOB_IDS)
+    return any(re.search(rf"(?<!\d){re.escape(own)}(?!\d)", path) for own in ids if len(own) > 2)
 
 
 def describes_the_job(name: str) -> bool:

@@ -30,7 +30,7 @@ from support.site import until
 from dask_oarnight import checkpointed, never_saved
 from dask_oarnight.night import checkpoint
 from dask_oarnight.night.context import CurrentRun
-from dask_oarnight.saving.dependencies import watching
+from dask_oarnight.saving.dependencies import places, watching
 
 
 def compute(run, *collections, **options):
@@ -503,3 +503,28 @@ def finds_a_library():
 
 def test_asking_for_a_system_library_is_no_unseen_effect(run):
     assert compute(run, delayed(finds_a_library)()).summary.saved == 1
+
+
+def test_a_program_that_names_its_file_after_the_job_runs_again(run, monkeypatch):
+    def simulate():
+        return subprocess.run("echo 1 >out.$OAR_JOB_ID", shell=True).returncode
+
+    for job in ("41001", "41002"):
+        monkeypatch.setenv("OAR_JOB_ID", job)
+        compute(run, delayed(simulate)())
+        assert Path(f"out.{job}").exists()
+
+
+def test_an_upgrade_of_the_systems_data_or_libraries_voids_what_used_them(run, monkeypatch, tmp_path_factory):
+    system = tmp_path_factory.mktemp("usr")
+    for name in ("_SOFTWARE", "_SYSTEM"):
+        monkeypatch.setattr(places, name, (*getattr(places, name), f"{system}/"))
+    write(system / "potential", "1")
+    task = delayed(read)(f"{system}/potential")
+    compute(run, task)
+    # As on another node: the same package, installed at another time.
+    shutil.copy2(system / "potential", system / "copy")
+    os.replace(system / "copy", system / "potential")
+    assert compute(run, task).ran.total() == 0
+    write(system / "potential", "22")
+    assert compute(run, task).result == ("22",)
