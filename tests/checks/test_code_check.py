@@ -146,7 +146,7 @@ def test_no_false_alarm_on_the_examples_or_on_the_scripts_of_this_suite(check, m
     # The modules that a test writes for its script.
     written = {name for _, source in scripts for name in re.findall(r"(\w+)(?:/__init__)?\.py\"", source)}
     # And what the recipes import, beyond the packages of this suite.
-    written |= {"hydra", "omegaconf", "optuna", "torch", "walks"}
+    written |= {"execo", "hydra", "omegaconf", "optuna", "torch", "walks"}
     stand_ins = {f"{name}.py": "def __getattr__(name): ..." for name in written - {"script", "gate"}}
     assert len(scripts) > 20
     assert check(everything, stand_ins | modules | {"gate.py": GATE}).mistakes == []

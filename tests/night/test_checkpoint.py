@@ -85,12 +85,12 @@ def test_every_way_of_calling_is_reused_by_the_next_attempt(local):
     assert (first["reused"], second["saved"], second["reused"]) == (0, 0, first["saved"])
     assert f"Results: 0 saved, {first['saved']} reused" in local.oarnight("status", run).stdout
 
-    # The page that a busy node writes first needs no Matplotlib.
+    # Without Matplotlib, the page only lacks its charts.
     local.folder(run).report.unlink()
     local.draw_charts()
     blocked = "import runpy, sys; sys.modules.update(matplotlib=None, numpy=None)\n"
     blocked += "runpy.run_module('dask_oarnight.report', None, '__main__')"
-    local.run("python", "-c", blocked, local.folder(run), code=1)
+    assert "has no charts" in local.run("python", "-c", blocked, local.folder(run)).stderr
     assert f'<td class="number">{first["saved"]}</td>' in local.folder(run).report.read_text()
 
 
