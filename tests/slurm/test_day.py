@@ -1,7 +1,6 @@
 """What real Slurm is asked for. Hardly a job runs here."""
 
 import json
-import re
 import time
 from datetime import datetime
 
@@ -26,8 +25,7 @@ def test_a_night_is_whole_nodes_that_may_use_any_gap_of_half_of_it(slurm, testbe
     assert (begin % 86400, job["Deadline"]) == (19 * 3600, "N/A")
     expected = {"TimeLimit": "13:55:00", "TimeMin": "06:58:00", "OverSubscribe": "NO"}
     # For whole nodes, scontrol shows a range as its top.
-    script = testbed.root("scontrol", "write", "batch_script", job["JobId"], "-")
-    assert re.search(r"^#SBATCH --nodes[= ]2-3$", script, re.MULTILINE)
+    assert (job["NumNodes"], job["NumTasks"]) == ("3-3", "2")
     assert job.items() >= (expected | {"Requeue": "0", "MinMemoryNode": "0"}).items()
     (check,) = (testbed.job(other) for other in testbed.live_jobs() if other != job["JobId"])
     assert (int(check["EligibleTime"]) - begin) // 60 == 7 * 60 + 2, "when half of the night has gone"
