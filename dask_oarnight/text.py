@@ -1,6 +1,7 @@
 """Words and figures as people read them, and users' text made safe for a terminal or a shell."""
 
 import re
+import textwrap
 from collections.abc import Iterable
 from datetime import datetime, tzinfo
 
@@ -85,3 +86,23 @@ def typed_moment(epoch: float, zone: tzinfo) -> str:
 
 def iso(epoch: float | None, zone: tzinfo) -> str | None:
     return None if epoch is None else datetime.fromtimestamp(int(epoch), zone).isoformat()
+
+
+def in_width(cell: str, size: int) -> str:
+    return cell.ljust(size) if len(cell) <= size else cell[: size - 1] + "~"
+
+
+def on_one_line(words: str) -> str:
+    return printable(words).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def wrap(words: str, width: int, indent: str = "") -> str:
+    lines = textwrap.wrap(
+        printable(words),
+        width,
+        initial_indent=indent,
+        subsequent_indent=indent + "  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return "\n".join(lines)

@@ -1,6 +1,5 @@
 """Runs as plain text. Laying out thousands of rows by hand is a hundred times faster than with rich."""
 
-import textwrap
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -83,30 +82,22 @@ def table(states: Sequence[RunState], width: int | None, colour: bool) -> Iterat
     last_column = ["ARGUMENTS", *arguments]
     has_column = any(arguments) and max(map(len, last_column)) <= room
     for state, row, words in zip([None, *states], rows, last_column, strict=True):
-        cells = list(map(in_width, row, widths))
+        cells = list(map(text.in_width, row, widths))
         if colour and state:
             cells[_STATUS] = click.style(cells[_STATUS], fg=_COLOURS.get(state.status))
         line = " ".join(cell for cell, size in zip(cells, widths, strict=True) if size)
         yield (f"{line} {words}" if has_column else line).rstrip()
         if width and state and words and not has_column:
-            yield wrap(words, width, "  ")
-
-
-def in_width(cell: str, size: int) -> str:
-    return cell.ljust(size) if len(cell) <= size else cell[: size - 1] + "~"
-
-
-def on_one_line(words: str) -> str:
-    return text.printable(words).replace("\n", "\\n").replace("\t", "\\t")
+            yield text.wrap(words, width, "  ")
 
 
 def _arguments(folder: RunFolder, alike: Collection[str] = ()) -> str:
     """A function's are those that it was given, less the ``alike`` ones."""
     record = folder.record
     if not record.function:
-        return on_one_line(text.shell_line(folder.arguments))
+        return text.on_one_line(text.shell_line(folder.arguments))
     shown = (name for name in record.parameters if name not in record.defaults and name not in alike)
-    return on_one_line(
+    return text.on_one_line(
         " ".join(f"{name}={text.shortened(repr(record.parameters[name]), 60)}" for name in shown)
     )
 
@@ -122,7 +113,7 @@ def _variants(states: Sequence[RunState]) -> list[str]:
         alike = {name for name in first if all(other.get(name) == first[name] for other in others)}
         is_spread = len({folder.working_directory for folder in folders}) > 1
         for folder in folders:
-            place = f" (in {on_one_line(folder.working_directory)})" if is_spread else ""
+            place = f" (in {text.on_one_line(folder.working_directory)})" if is_spread else ""
             variants[folder.id] = ((_arguments(folder, alike) or _arguments(folder)) + place).lstrip()
     return [variants[state.folder.id] for state in states]
 
@@ -149,7 +140,7 @@ def remarks(states: Sequence[RunState], width: int, most: int = 5) -> Iterator[s
         reason = state.reason if state.status is not Status.CANCELLED else None
         if said := [words for words in (reason, *state.warnings) if words]:
             for words in said[:3]:
-                yield wrap(f"{state.folder.id}: {words}", width)
+                yield text.wrap(f"{state.folder.id}: {words}", width)
             if reason and (command := next_line(state.folder, state.history)):
                 yield text.printable(f"{state.folder.id}: {command}")
             if (most := most - 1) == 0:
@@ -163,39 +154,27 @@ def tally(states: Sequence[RunState]) -> str:
     )
 
 
-def wrap(words: str, width: int, indent: str = "") -> str:
-    lines = textwrap.wrap(
-        text.printable(words),
-        width,
-        initial_indent=indent,
-        subsequent_indent=indent + "  ",
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-    return "\n".join(lines)
-
-
 def story(state: RunState, width: int) -> Iterator[str]:
     folder, history = state.folder, state.history
     record = folder.record
-    yield wrap(f"Run {folder.id} ({record.name}) is {state.status}. {state.reason or ''}", width)
+    yield text.wrap(f"Run {folder.id} ({record.name}) is {state.status}. {state.reason or ''}", width)
     asked = text.moment(record.created, folder.zone)
-    yield wrap(f"Experiment {record.experiment}, submitted {asked} at {record.site}", width, "  ")
+    yield text.wrap(f"Experiment {record.experiment}, submitted {asked} at {record.site}", width, "  ")
     if arguments := _arguments(folder):
         yield f"  Arguments: {arguments}"
-    yield f"  Working directory: {on_one_line(folder.working_directory)}"
+    yield f"  Working directory: {text.on_one_line(folder.working_directory)}"
     if commit := folder.commit(history.code_run_by(history.decisive.number)):
-        yield f"  Commit: {on_one_line(commit)}"
+        yield f"  Commit: {text.on_one_line(commit)}"
     if record.after:
-        yield wrap(f"After: {', '.join(record.after)}", width, "  ")
+        yield text.wrap(f"After: {', '.join(record.after)}", width, "  ")
     yield f"  {text.printable(str(folder))}"
     if record.campaign == "sweep":
-        yield from (wrap(line, width, "  ") for line in open_run(folder).command_story(state))
+        yield from (text.wrap(line, width, "  ") for line in open_run(folder).command_story(state))
     for attempt in history.jobs:
         yield ""
         yield from _attempt_story(state, attempt, width)
     for note in state.warnings:
-        yield wrap(f"Warning: {note}", width)
+        yield text.wrap(f"Warning: {note}", width)
     # On one line, however long, so that it can be pasted.
     if command := next_line(folder, history):
         yield from ("", text.printable(command))
@@ -241,7 +220,7 @@ def _attempt_story(state: RunState, attempt: Attempt, width: int) -> Iterator[st
     lines += _code_story(state, attempt)
     lines += [f"Node {node.host} was {node.trouble}: {node.reason}" for node in attempt.node_troubles[:20]]
     lines += [attempt.reason] if attempt.reason and attempt.reason != state.history.reason else []
-    yield from (wrap(line, width, "  ") for line in lines)
+    yield from (text.wrap(line, width, "  ") for line in lines)
     failure = attempt.unfixed or attempt.outcome
     for line in ((failure and failure.traceback) or "").splitlines()[-12:]:
         yield f"  | {text.printable(line)}"

@@ -1,15 +1,16 @@
 """``results``."""
 
+import gc
 import io
 import shutil
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import click
 
 from dask_oarnight import text
-from dask_oarnight.cli import render
 from dask_oarnight.cli.common import command, complete_run, json_option, print_json, warn
 from dask_oarnight.errors import BadInput
 from dask_oarnight.report.table import Table, in_words
@@ -40,8 +41,9 @@ def results(
     if as_csv and as_json:
         raise BadInput("Choose one of --csv and --json.")
     problems: list[str] = []
-    runs = [find(state, word) for word in wanted] or every_run(state, problems)
-    table = Table(table_rows(runs, experiment, problems))
+    with _without_collector():
+        runs = [find(state, word) for word in wanted] or every_run(state, problems)
+        table = Table(table_rows(runs, experiment, problems))
     if as_json:
         print_json(table.to_json())
     elif as_csv:
@@ -61,11 +63,22 @@ def results(
     warn(problems)
 
 
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """All that is read stays in use until the process ends, and searching it for garbage would take a tenth of the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _lines(table: Table, width: int | None) -> Iterator[str]:
     """``width`` is None for a pipe, which gets each cell whole."""
     columns = {
         column: [
-            render.on_one_line(words)
+            text.on_one_line(words)
             for words in (column, *(in_words(column, row[column]) for row in table.rows))
         ]
         for column in table.telling_columns()
@@ -78,9 +91,9 @@ def _lines(table: Table, width: int | None) -> Iterator[str]:
     blanks = {column: cells.count("-") for column, cells in columns.items()}
     left_out = _fit(sizes, blanks, width) if width else []
     for cells in zip(*(columns[column] for column in sizes), strict=True):
-        yield "  ".join(map(render.in_width, cells, sizes.values())).rstrip()
+        yield "  ".join(map(text.in_width, cells, sizes.values())).rstrip()
     if width and left_out:
-        yield render.wrap(f"No room for {text.some_of(left_out, 8)}. --csv has every column.", width)
+        yield text.wrap(f"No room for {text.some_of(left_out, 8)}. --csv has every column.", width)
 
 
 def _fit(sizes: dict[str, int], blanks: dict[str, int], width: int) -> list[str]:

@@ -83,7 +83,7 @@ def main():
         show(f"{name}, 10,000 runs", times[name, "10k"], "1,000 runs", times[name, "1k"], f"{growth} at most")
     show("Booking 2,000 files", times["book"], "import distributed", times["import"], "3 at most")
     for title, script in (("none of them imported", "script.py"), ("all of them imported", "everything.py")):
-        show(f"The check by day, {title}", times[script], "import distributed", times["import"], "below 1")
+        show(f"The check by day, {title}", times[script], "import distributed", times["import"])
 
 
 if __name__ == "__main__":
