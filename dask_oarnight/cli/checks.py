@@ -9,10 +9,10 @@ import click
 
 from dask_oarnight import text
 from dask_oarnight.cli.common import command, json_option, print_json, request_options, warn
-from dask_oarnight.cli.render import wrap
 from dask_oarnight.control.doctor import examine
 from dask_oarnight.control.verify import CASES, outcomes
 from dask_oarnight.planning.durations import parse_duration
+from dask_oarnight.text import wrap
 
 
 @command()
