@@ -4,6 +4,7 @@ import json
 import random
 import re
 import time
+from bisect import bisect
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -42,7 +43,7 @@ SCRIPT = """
         else:
             time.sleep(0.3)
             value = number**3 + SEED
-        gate.tally("ran", f"{number} {os.environ.get('OAR_JOB_ID') or os.environ['SLURM_JOB_ID']}")
+        gate.tally("ran", f"{number} {time.time()}")
         return [value] * 500
 
     def as_a_rank(rank, size):
@@ -324,7 +325,9 @@ class Night:
         ran = self.site.lines("ran")
         outcome.repeats = len(ran) - TASKS
         # Autosave loads values in a later job only: within one, Dask computes again what a lost worker held.
-        lost = len(set(ran)) - TASKS if self.saver == "autosave" else outcome.repeats
+        starts = [attempt.started.start for attempt in self.folder.history().attempts if attempt.started]
+        in_each_job = {(number, bisect(starts, float(moment))) for number, moment in map(str.split, ran)}
+        lost = len(in_each_job) - TASKS if self.saver == "autosave" else outcome.repeats
         if lost > MOST_REPEATS_PER_FAULT * len(kinds) and "fill_disk" not in kinds:
             outcome.problems.append(f"lost results: {lost} tasks were done again")
 

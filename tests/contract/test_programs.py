@@ -110,3 +110,26 @@ def test_data_parallel_training_ends_with_the_weights_of_an_uninterrupted_run(sy
     torch.testing.assert_close(
         torch.load(site.directory / "weights.pt"), uninterrupted_weights, rtol=0, atol=0
     )
+
+
+@on_real_servers
+def test_a_simulators_result_is_reused_whichever_node_computed_it(system):
+    """The batch system gives the control node other variables than the rest."""
+    script = """
+        import subprocess
+        from distributed import Client
+        from dask_oarnight import current_run
+
+        def simulate(number):
+            return int(subprocess.check_output(f"sleep 0.2; echo {number}", shell=True))
+
+        client = Client()
+        client.wait_for_workers(2)
+        client.gather(client.map(simulate, range(8)))
+        if current_run().attempt == 1:
+            current_run().interrupt("half way")
+    """
+    site = system.site
+    run = site.submit(script, "--autosave", "--nodes", 2, "--cores", 1, "--max-attempts", 2)
+    attempts = site.finish(run)["attempts"]
+    assert attempts[1]["tasks"]["reused"] == 8, site.oarnight("status", run).stdout

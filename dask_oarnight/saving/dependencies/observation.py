@@ -180,6 +180,7 @@ class Observation:
             raise CannotCheck("client.run or a plugin changed its worker as it ran")
 
     def _require_no_file_of_the_job(self, found: Dependencies) -> None:
+        """A program can read the job's id unseen. Its file would then be in the wrong place for a later job."""
         for entry in found.files if self.watch.programs else ():
             name = self._witness.places.shown(entry.path)
             if entry.use is not Use.READ and entry.stamp.is_file and variables.names_the_job(name):

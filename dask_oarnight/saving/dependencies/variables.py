@@ -17,6 +17,8 @@ _BETWEEN = ("os", "collections.abc", "_collections_abc", __name__)
 _OF_THE_JOB = re.compile(
     r"DASK_(PARENT|INTERNAL_.*|DISTRIBUTED__CLIENT__SECURITY_LOADER)|LD_PRELOAD|(PMIX?|OAR|SLURM|PBS)_.*"
     r"|MASTER_(ADDR|PORT)|INVOCATION_ID|JOURNAL_STREAM|SYSTEMD_EXEC_PID"
+    # Batch systems give these to the control node alone.
+    r"|ENVIRONMENT|HOST(NAME)?|NCPUS"
 )
 _JOB_IDS = ("OAR_JOB_ID", "SLURM_JOB_ID", "PBS_JOBID")
 # Whether a worker is running what the script sent to set it up.
@@ -40,15 +42,23 @@ def settled() -> dict[str, str]:
     return _settled.copy()
 
 
-def names_the_job(path: str) -> bool:
-    """A program can read the job's id unseen. Its file would then be in the wrong place for a later job."""
-    ids = (_settled.get(name, "").partition(".")[0] for name in _JOB_IDS)
-    return any(re.search(rf"(?<!\d){re.escape(own)}(?!\d)", path) for own in ids if len(own) > 2)
+def names_the_job(words: str) -> bool:
+    """Whether a path or a value holds the job's id. A short one would too often be there by chance."""
+    ids = ((_settled or os.environ).get(name, "").partition(".")[0] for name in _JOB_IDS)
+    return any(
+        re.search(rf"(?<!\d){re.escape(own)}(?!\d)", words) for own in ids if len(own) > 2 and own in words
+    )
 
 
 def describes_the_job(name: str) -> bool:
-    """Those differ in each attempt, and libraries and programs read them as a matter of course."""
-    return bool(_OF_THE_JOB.fullmatch(name)) or launcher.describes_the_login(name, _settled.get(name, ""))
+    """Those differ in each attempt, and libraries and programs read them as a matter of course.
+
+    Sites add their own, such as a scratch folder that is named after the job.
+    """
+    value = (_settled or os.environ).get(name, "")
+    return (
+        bool(_OF_THE_JOB.fullmatch(name)) or launcher.describes_the_login(name, value) or names_the_job(value)
+    )
 
 
 def _caller() -> FrameType:

@@ -515,6 +515,15 @@ def test_a_program_that_names_its_file_after_the_job_runs_again(run, monkeypatch
         assert Path(f"out.{job}").exists()
 
 
+def test_a_sites_own_variable_for_the_job_voids_no_programs_result(run, monkeypatch):
+    task, ran = delayed(subprocess.check_output)(["echo", "1"]), []
+    for job in ("41001", "41002"):
+        monkeypatch.setenv("OAR_JOB_ID", job)
+        monkeypatch.setenv("JOBSCRATCH", f"/scratch/{job}")
+        ran.append(compute(run, task).ran.total())
+    assert ran == [1, 0]
+
+
 def test_an_upgrade_of_the_systems_data_or_libraries_voids_what_used_them(run, monkeypatch, tmp_path_factory):
     system = tmp_path_factory.mktemp("usr")
     for name in ("_SOFTWARE", "_SYSTEM"):
