@@ -286,8 +286,10 @@ class SlurmBackend(QueueingBackend):
 
     def why_stopped(self, job_id: str) -> StopCause | None:
         selection = ["--states=all", f"--jobs={job_id}", f"--Format={parsing.STOP_FORMAT}"]
-        with suppress(BackendDown):  # In doubt, the run continues.
-            return parsing.stop_cause(_ask("squeue", "--noheader", *selection, patience=1 / 12))
+        # Slurm signals the steps first. If one has told us, the signal to this step may kill the first squeue.
+        for _ in range(2):
+            with suppress(BackendDown):  # In doubt, the run continues.
+                return parsing.stop_cause(_ask("squeue", "--noheader", *selection, patience=1 / 20))
         return None
 
     def end_of_grace(self) -> float:

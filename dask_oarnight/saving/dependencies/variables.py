@@ -15,7 +15,7 @@ from dask_oarnight.saving.dependencies import watching
 
 _BETWEEN = ("os", "collections.abc", "_collections_abc", __name__)
 _OF_THE_JOB = re.compile(
-    r"DASK_(PARENT|INTERNAL_.*|DISTRIBUTED__CLIENT__SECURITY_LOADER)|LD_PRELOAD|(PMIX?|OAR|SLURM|PBS)_.*"
+    r"_*DASK_(PARENT(_PID)?|INTERNAL_.*|DISTRIBUTED__CLIENT__SECURITY_LOADER)|LD_PRELOAD|(PMIX?|OAR|SLURM|PBS)_.*"
     r"|MASTER_(ADDR|PORT)|INVOCATION_ID|JOURNAL_STREAM|SYSTEMD_EXEC_PID"
     # Batch systems give these to the control node alone.
     r"|ENVIRONMENT|HOST(NAME)?|NCPUS"

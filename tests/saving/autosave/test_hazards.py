@@ -520,6 +520,8 @@ def test_a_sites_own_variable_for_the_job_voids_no_programs_result(run, monkeypa
     for job in ("41001", "41002"):
         monkeypatch.setenv("OAR_JOB_ID", job)
         monkeypatch.setenv("JOBSCRATCH", f"/scratch/{job}")
+        # Dask gives this to a worker that replaces another.
+        monkeypatch.setenv("__DASK_PARENT_PID", f"7{len(ran)}")
         ran.append(compute(run, task).ran.total())
     assert ran == [1, 0]
 
