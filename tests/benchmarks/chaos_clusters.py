@@ -66,6 +66,9 @@ class Oar(Cluster):
         )
         return "\n".join([*jobs, *hosts])
 
+    def bring_forward(self, job_id):
+        self.testbed.bring_forward(job_id)
+
     def pre_empt(self):
         self.testbed.as_user("bob", "oarsub", "-l", "nodes=3,walltime=0:5", "true", check=False)
 
@@ -107,6 +110,9 @@ class Slurm(Cluster):
 
     def account(self):
         return self.testbed.root("sh", "-c", "squeue --states=all; sinfo")
+
+    def bring_forward(self, job_id):
+        self.testbed.root("sh", "-c", f"scontrol update JobId={job_id} StartTime=now || :")
 
     def pre_empt(self):
         self.testbed.root("sbatch", "-purgent", "-N3", "--exclusive", "-o/dev/null", "--wrap=true")

@@ -284,6 +284,11 @@ class Night:
     def settle(self):
         """The status, once no job and no process is left. Until then no command of ours helps the run along."""
         wait(lambda: not self.is_live(), 15)
+        if self.shape == "chain" and self.folder.history().status == "COMPLETED":
+            follower = self.site.folder(self.follower)
+            # If batch commands failed as the first stage ended, it rightly keeps the time that it was booked for.
+            if not wait(lambda: follower.history().status != "BOOKED", 45):
+                self.cluster.bring_forward(follower.history().current.job_id)
         # OAR takes nearly six minutes to give up a job whose executor has died.
         if not wait(lambda: self.is_idle() and self.is_idle(), 420, 1.5):
             self.outcome.problems.append(f"left: {self.cluster.live_jobs()} {self.cluster.processes()}")
