@@ -1,5 +1,6 @@
 """Real Slurm with a production cluster's rules, kept busy by another user."""
 
+import json
 import re
 import time
 from datetime import datetime
@@ -123,7 +124,14 @@ def test_a_run_completes_through_a_maintenance_gap_and_a_pre_emption(slurm, test
     nodes = ["node1", "node2", "node3"]
     # The booking does not know of this maintenance: Slurm itself must shorten the job.
     slurm.stand_in("scontrol", 'case "$*" in *reservation) exit 1 ;; esac; exec /usr/bin/scontrol "$@"')
-    slurm.flags = ["--reservation", "now", "--policy", '{"max-walltime": "4m"}']
+    # On a working day, a site's policy would keep the next attempt for the night.
+    holidays = [time.strftime("%F", time.localtime(time.time() + 86400 * days)) for days in (-1, 0, 1)]
+    slurm.flags = [
+        "--reservation",
+        "now",
+        "--policy",
+        json.dumps({"max-walltime": "4m", "holidays": holidays}),
+    ]
     testbed.reserve(time.time() + 200, 600)
     flags = ["--nodes", 3, "--cores", 1, "--autosave", "--max-attempts", 3, "--stop-margin", "100s"]
     run = slurm.submit(AUTOSAVED, *flags)
