@@ -14,7 +14,7 @@ from pathlib import Path, PurePath
 from dask_oarnight import text
 from dask_oarnight.freezing import view
 from dask_oarnight.night.common.placement import Placement
-from dask_oarnight.runs import files
+from dask_oarnight.runs import files, placing
 
 _COPIES_AT_ONCE = 4
 
@@ -227,7 +227,9 @@ class Staging:
             for name in self._names(target):
                 if _publish(draft, name):
                     break
-                if name != target and name.is_file() and filecmp.cmp(draft, name, shallow=False):
+                # Dask runs a lost node's tasks again elsewhere, and a table's piece must not count twice.
+                may_be_a_twin = name != target or placing.is_piece(name.name)
+                if may_be_a_twin and name.is_file() and filecmp.cmp(draft, name, shallow=False):
                     break
         finally:
             with view.suspended():

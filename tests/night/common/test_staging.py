@@ -146,3 +146,18 @@ def test_half_an_input_does_not_come_home(tmp_path, home, monkeypatch):
         staging.bring_in([__file__])
     staging.bring_home(["."], home)
     assert contents(home) == {}
+
+
+def test_a_piece_that_a_lost_node_and_its_stand_in_both_wrote_counts_once(tmp_path, home):
+    for node in ("gros-1", "gros-2"):
+        (out := tmp_path / node / "out").mkdir(parents=True)
+        for name, content in {"part.0.csv": "same", "part.1.csv": node, "count.txt": "5"}.items():
+            (out / name).write_text(content)
+        staging_of(out.parent, node).bring_home(["out"], home)
+    assert contents(home / "out") == {
+        "part.0.csv": "same",
+        "part.1.csv": "gros-1",
+        "part.1.gros-2.csv": "gros-2",
+        "count.txt": "5",
+        "count.gros-2.txt": "5",
+    }
