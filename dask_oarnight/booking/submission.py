@@ -15,7 +15,7 @@ from dask_oarnight.booking import borrowing, chains, creation, sharing
 from dask_oarnight.booking.booker import Booker, job_for
 from dask_oarnight.booking.receipt import about_neighbours, receipt, record_mistakes
 from dask_oarnight.booking.window_finder import WindowFinder, WindowSummary
-from dask_oarnight.checks import code_check, dask_settings, launch_checks, preflight
+from dask_oarnight.checks import code_check, dask_settings, launch_checks, preflight, programs
 from dask_oarnight.errors import BackendDown, BadInput, OARNightError, Refused
 from dask_oarnight.freezing.program import Program
 from dask_oarnight.options import config, variables
@@ -113,7 +113,7 @@ class LocalSubmission:
         self.dask_settings = config.distributed_settings()
         if around := backends.around_job(resolved.request.job):
             resolved = replace(resolved, request=replace(resolved.request, backend=around))
-        resolved = preflight.for_program(for_this_machine(resolved), program)
+        resolved = programs.settle(for_this_machine(resolved), program)
         self.notes = preflight.check_script(program, is_running)
         finder, notes = open_finder(preflight.check_request(resolved.request), not resolved.request.dry_run)
         self.finder, self.request = finder, (request := finder.request)

@@ -45,10 +45,6 @@ def resolve(keywords: Mapping[str, object], config_name: str | None = None) -> R
         raise
 
 
-def for_program(resolved: Resolved, program: Program) -> Resolved:
-    return programs.settle(resolved, program)
-
-
 def parse_script(path: str) -> ast.Module:
     """Empty for a program that is not Python."""
     if not executables.is_python(path):

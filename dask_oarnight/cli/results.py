@@ -1,17 +1,16 @@
 """``results``."""
 
-import gc
 import io
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import click
 
 from dask_oarnight import text
 from dask_oarnight.cli.common import command, complete_run, json_option, print_json, warn
+from dask_oarnight.collector import lasting_objects
 from dask_oarnight.errors import BadInput
 from dask_oarnight.report.table import Table, in_words
 from dask_oarnight.sites.results import every_run, find, table_rows
@@ -41,7 +40,7 @@ def results(
     if as_csv and as_json:
         raise BadInput("Choose one of --csv and --json.")
     problems: list[str] = []
-    with _without_collector():
+    with lasting_objects():
         runs = [find(state, word) for word in wanted] or every_run(state, problems)
         table = Table(table_rows(runs, experiment, problems))
     if as_json:
@@ -61,17 +60,6 @@ def results(
             "No run matches." if experiment else f"No runs in {state}. Book one with 'oarnight submit'."
         )
     warn(problems)
-
-
-@contextmanager
-def _without_collector() -> Iterator[None]:
-    """All that is read stays in use until the process ends, and searching it for garbage would take a tenth of the time."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _lines(table: Table, width: int | None) -> Iterator[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from dask_oarnight import text
 from dask_oarnight.booking.window_finder import WindowFinder
-from dask_oarnight.checks import launch_checks, preflight
+from dask_oarnight.checks import launch_checks, preflight, programs
 from dask_oarnight.errors import BadInput
 from dask_oarnight.freezing import snapshot
 from dask_oarnight.freezing.selection import settings_at_hand
@@ -133,7 +133,7 @@ class Revised:
         typed = [*given, *(("autosave", "retry_elsewhere") if self._old.one_per_node else ())]
         keywords = {name: getattr(request, name) for name in typed}
         resolved = config.Resolved(request, frozenset(OPTIONS), (), keywords)
-        request = (settled := preflight.for_program(resolved, self._code.program)).request
+        request = (settled := programs.settle(resolved, self._code.program)).request
         self.notes += [note.replace(" from your configuration", " any more") for note in settled.notes]
         if record.campaign and (not request.dask or request.one_per_node != self._old.one_per_node):
             raise BadInput(

@@ -4,6 +4,7 @@ import resource
 import sys
 from contextlib import suppress
 
+from dask_oarnight.collector import lasting_objects
 from dask_oarnight.night import hook, reaper
 from dask_oarnight.night.common import process, warning
 from dask_oarnight.night.common.plan import Plan
@@ -44,7 +45,7 @@ def main(role: str, run: str, *arguments: str) -> None:
 
         serve_node(folder, attempt, arguments[1])
     elif role == "scheduler":
-        with process.lasting_imports():
+        with lasting_objects():
             from dask_oarnight.night.scheduler.main import serve_scheduler
 
         warning.heed(Plan.read(folder, attempt).supervisor, folder.certificate, is_vital=True)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dask_oarnight import gpus
+from dask_oarnight.collector import lasting_objects
 from dask_oarnight.freezing import view
 from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.gpus import Gpu, gpu_check
@@ -235,7 +236,7 @@ class _Agent:
             health.check_scratch(self._scratch, is_new=self._node != self._plan.control_node)
             checks = asyncio.get_running_loop().run_in_executor(None, self._check)
             if self._folder.request.dask:
-                with process.lasting_imports():
+                with lasting_objects():
                     import_module("dask_oarnight.night.agent.node_workers")
             findings = await checks
             self._gpus, self._checked = findings.gpus, True

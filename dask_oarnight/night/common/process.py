@@ -1,12 +1,9 @@
 """Makes a night process resemble the afternoon's: its imports, its Dask settings, its output."""
 
-import gc
 import io
 import logging
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -33,17 +30,6 @@ def announce(folder: RunFolder, attempt: int, scratch: str) -> None:
 def worker_directory() -> Path:
     """Beside this node's scratch: for Dask's own files, and for what workers tell their agent."""
     return Path(f"{os.environ[SCRATCH]}-dask")
-
-
-@contextmanager
-def lasting_imports() -> Iterator[None]:
-    """Modules are never garbage, and a fifth of the time that Dask takes to import goes into checking that."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def enter(folder: RunFolder, attempt: int, plan: Plan, with_code: bool = True) -> Snapshot:

@@ -4,10 +4,10 @@ Never the user's modules: CUDA, threads and random generators do not survive a f
 """
 
 from dask_oarnight import dask_internals
+from dask_oarnight.collector import lasting_objects
 from dask_oarnight.freezing import file_hooks
-from dask_oarnight.night.common.process import lasting_imports
 
-with lasting_imports():
+with lasting_objects():
     from distributed.versions import get_versions
 
     import dask_oarnight.night.worker.main  # noqa: F401
