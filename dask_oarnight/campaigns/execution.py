@@ -19,8 +19,8 @@ from dask_oarnight.campaigns import guard
 from dask_oarnight.errors import OARNightError
 from dask_oarnight.freezing import view
 from dask_oarnight.gpus import CORES, THREAD_POOLS
-from dask_oarnight.night.common import memory
 from dask_oarnight.night.context import Session, session
+from dask_oarnight.night.inspection import memory
 from dask_oarnight.runs import files
 from dask_oarnight.runs.worker_names import node_of
 from dask_oarnight.transport import messages

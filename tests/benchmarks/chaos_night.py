@@ -30,8 +30,12 @@ SCRIPT = """
 
     def store(number, result):
         (folder := current_run().scratch_directory / "out").mkdir(exist_ok=True)
-        for part in range(PARTS):
-            (folder / f"part.{number * PARTS + part}.csv").write_text(str(sum(result)))
+        for index in range(number * PARTS, (number + 1) * PARTS):
+            if index % 2:
+                (folder / f"result_{index}.txt").write_text(str(sum(result)))
+            else:
+                (folder / f"part.{index}.csv").write_text(f"{sum(result)} from {socket.gethostname()}")
+        gate.tally(folder / "log.txt", number)
 
     @DECORATOR
     def work(number):
@@ -67,7 +71,7 @@ SCRIPT = """
 """
 FOLLOWER = """
     import gate, glob
-    gate.tally("followed", f"{open('result').read()} {len(glob.glob('out/*'))}")
+    gate.tally("followed", f"{open('result').read()} {len(glob.glob('out/[!l]*'))}")
 """
 # While the file "broken" is there, it says how batch commands fail.
 BREAKABLE = """
@@ -319,8 +323,14 @@ class Night:
         result = self.site.lines("result")
         if status["status"] != "COMPLETED" or result not in [[str([v, expected])] for v in self.versions]:
             outcome.problems.append(f"wrong or no result: {status['status']} {result}")
-        staged = {path.name: path.read_text() for path in self.out.glob("[!.]*")}
-        wanted = {f"part.{n}.csv": str(expected[n // self.parts]) for n in range(TASKS * self.parts)}
+        staged = {path.name: path.read_text().partition(" ")[0] for path in self.out.glob("[!.l]*")}
+        wanted = {
+            f"result_{n}.txt" if n % 2 else f"part.{n}.csv": str(expected[n // self.parts])
+            for n in range(TASKS * self.parts)
+        }
+        logged = {int(row) for path in self.out.glob("log*.txt") for row in path.read_text().split()}
+        if self.stages_out and logged != set(range(TASKS)):
+            outcome.problems.append(f"stage_out: the nodes' logs hold only {sorted(logged)}")
         if staged != wanted:
             outcome.problems.append(
                 f"stage_out: {sorted(staged.items() ^ wanted.items())[:5]} of {len(staged)}"

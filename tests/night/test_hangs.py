@@ -11,7 +11,7 @@ from distributed import Client, Scheduler, Worker
 
 from dask_oarnight import dask_internals
 from dask_oarnight.night.agent.task_watch import is_a_gpu_busy
-from dask_oarnight.night.common import task_table
+from dask_oarnight.night.inspection import task_table
 from dask_oarnight.night.scheduler import timeouts
 from dask_oarnight.night.scheduler.reroute import Rerouter
 from dask_oarnight.night.scheduler.unplaceable import UnplaceableTasks

@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import pytest
 
 from dask_oarnight.backends.pbs import PbsBackend
-from dask_oarnight.night.common import stacks
+from dask_oarnight.night.inspection import stacks
 
 SCRIPT = """
 import ctypes, pathlib, sys, threading, typing
-from dask_oarnight.night.common import stacks
+from dask_oarnight.night.inspection import stacks
 
 def spin():
     print(flush=True)

@@ -65,6 +65,35 @@ def test_the_attempts_of_a_run_merge_and_move_as_one(local, attempts, in_out, be
     assert (contents(local.directory / "out"), contents(local.directory / f"out.{run}")) == (in_out, beside)
 
 
+@pytest.mark.parametrize("fault", ["os._exit(1)", "raise OSError(5, 'Input/output error')"])
+def test_a_task_that_runs_again_on_another_node_leaves_one_file(local, fault):
+    source = f"""
+        import gate, os
+        from distributed import Client
+        from dask_oarnight import current_run
+
+        def log(row):
+            gate.tally(current_run().scratch_directory / "log.txt", row)
+
+        def draw():
+            is_first = not os.path.exists("tried")
+            (current_run().scratch_directory / "draw.txt").write_text("first" if is_first else "second")
+            gate.mark("tried")
+            if is_first:
+                {fault}
+
+        client, nodes = Client(), current_run().nodes
+        client.gather([client.submit(log, node, workers=[node]) for node in nodes])
+        client.submit(draw, workers=[nodes[0]], allow_other_workers=True).result()
+    """
+    run = local.submit(source, "--nodes", 2, "--cores", 1, "--stage-out", "*.txt")
+    local.finish(run)
+    found = {path.name: path.read_text() for path in local.directory.glob("*.txt")}
+    assert found.pop("draw.txt") == "second"
+    assert sorted(found.values()) == ["local-1\n", "local-2\n"]
+    assert (local.folder(run).replaced / "1-local-1/draw.txt").read_text() == "first"
+
+
 def test_a_file_that_cannot_come_home_fails_the_run_and_its_follower_waits(local):
     local.leave_out_dask(["scheduler"])
     source = """

@@ -12,7 +12,7 @@ from dask_oarnight import observer
 from dask_oarnight.freezing import view
 from dask_oarnight.freezing.program import Program
 from dask_oarnight.freezing.snapshot import freeze
-from dask_oarnight.night.common.staging import is_named
+from dask_oarnight.night.staging.patterns import is_named
 from dask_oarnight.runs import events
 from dask_oarnight.runs.calls import CallLog
 from dask_oarnight.runs.folder import RunFolder

@@ -12,9 +12,9 @@ from dask.order import order
 from dask_oarnight.runs.autosave_summary import AutosaveSummary
 from dask_oarnight.saving.autosave import tasks
 from dask_oarnight.saving.autosave.ledger import SavedWork
-from dask_oarnight.saving.autosave.nodes import VertexTable
 from dask_oarnight.saving.autosave.planner import ReusePlanner
 from dask_oarnight.saving.autosave.task_saver import NotStored, TaskSaver
+from dask_oarnight.saving.autosave.vertices import VertexTable
 
 
 class Killed(BaseException):
@@ -60,9 +60,9 @@ class Night:
         return grant
 
     def compute_again(self, key, error):
-        failed = self.ledger.nodes[key]
+        failed = self.ledger.vertices[key]
         self.ledger.drop_value(failed)
-        loaded = [node for node in self.ledger.nodes.values() if node.is_loaded]
+        loaded = [vertex for vertex in self.ledger.vertices.values() if vertex.is_loaded]
         self._carry_out(self.planner.plan_again(failed, f"again-{key}", loaded), {f"again-{key}"})
         return self.memory[f"again-{key}"]
 
@@ -80,7 +80,7 @@ class Night:
             tasks.executor = None
             self._write()
             self.ledger.update_summary()
-            for key in list(self.ledger.nodes):
+            for key in list(self.ledger.vertices):
                 self.ledger.forget(key)
             self.memory.clear()
 
@@ -92,7 +92,7 @@ class Night:
 
     def _carry_out(self, plan, wanted):
         self.ledger.settle(plan)
-        self.ledger.adopt(plan, lambda key: key not in self.ledger.nodes)
+        self.ledger.adopt(plan, lambda key: key not in self.ledger.vertices)
         users = Counter(key for spec in plan.graph.values() for key in spec.dependencies)
         for key in sorted(plan.graph, key=order(plan.graph).get):
             if key not in self.memory:
@@ -103,15 +103,15 @@ class Night:
                     del self.memory[used]
 
     def _run(self, key, spec):
-        node = self.ledger.nodes[key]
-        if not node.is_loaded and not node.is_fixed and self.ran.total() == self.limit:
+        vertex = self.ledger.vertices[key]
+        if not vertex.is_loaded and not vertex.is_fixed and self.ran.total() == self.limit:
             for stored in self.ledger.worth_storing(self.memory) if self.stops_cleanly else ():
                 with suppress(NotStored):
                     value = self.saver.store_later(self.memory[stored.key], 1)
                     self.ledger.add_value(stored, value, stored.version)
             raise Killed
-        if not node.is_fixed:
-            (self.loaded if node.is_loaded else self.ran)[node.name] += 1
+        if not vertex.is_fixed:
+            (self.loaded if vertex.is_loaded else self.ran)[vertex.name] += 1
         self.ledger.start(key)
         if getattr(getattr(spec, "func", None), "orders", None):
             spec.func.orders = spec.func.orders._replace(debt=spec.func.orders.debt + self.seconds)

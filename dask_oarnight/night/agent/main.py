@@ -25,9 +25,10 @@ from dask_oarnight.night.agent.node_ranks import NodeRanks
 from dask_oarnight.night.agent.task_watch import TaskWatch
 from dask_oarnight.night.agent.worker_logs import WorkerLogs
 from dask_oarnight.night.common import process, warning
-from dask_oarnight.night.common.placement import Placement
 from dask_oarnight.night.common.plan import Plan, forks_workers, free_port, scratch_notes, scratch_path
-from dask_oarnight.night.common.staging import Delivery, Staging
+from dask_oarnight.night.staging.copies import CopyList
+from dask_oarnight.night.staging.placement import Placement
+from dask_oarnight.night.staging.scratch import Delivery, Staging
 from dask_oarnight.observer import building
 from dask_oarnight.runs import events, files, hardware, prologue_errors
 from dask_oarnight.runs.folder import RunFolder
@@ -100,7 +101,8 @@ class _Agent:
     def __init__(self, folder: RunFolder, plan: Plan, node: str, scratch: Path, has_forkserver: bool) -> None:
         self._folder, self._plan, self._node, self._scratch = folder, plan, node, scratch
         self._attempt = int(os.environ[process.ATTEMPT])
-        self._staging = Staging(scratch, node, Placement(folder, self._attempt))
+        copies = CopyList(folder.copy_lists, self._attempt, node, process.worker_directory())
+        self._staging = Staging(scratch, node, Placement(folder, self._attempt), copies)
         self._workers: NodeWorkers | None = None
         self._ranks: NodeRanks | None = None
         self._watch: TaskWatch | None = None

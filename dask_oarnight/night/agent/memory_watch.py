@@ -7,7 +7,8 @@ from collections import deque
 from collections.abc import Callable
 
 from dask_oarnight import text
-from dask_oarnight.night.common import memory, process, task_table
+from dask_oarnight.night.common import process
+from dask_oarnight.night.inspection import memory, task_table
 from dask_oarnight.runs.worker_names import node_of
 from dask_oarnight.transport import messages
 from dask_oarnight.transport.link import Link

@@ -10,9 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from dask_oarnight import gpus, processes
 from dask_oarnight.freezing.snapshot import Snapshot
-from dask_oarnight.night.common import cgroups, logs, memory, process
+from dask_oarnight.night.common import logs, process
 from dask_oarnight.night.common.logs import Copier, Spool
 from dask_oarnight.night.common.plan import Plan
+from dask_oarnight.night.inspection import cgroups, memory
 from dask_oarnight.runs.files import private_opener
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.worker_names import RANK

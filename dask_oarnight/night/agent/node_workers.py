@@ -22,8 +22,9 @@ from dask_oarnight.gpus import Gpu
 from dask_oarnight.gpus import variables as gpu_variables
 from dask_oarnight.night.agent.preloads import Preloads
 from dask_oarnight.night.agent.sizing import WorkerSize, divide
-from dask_oarnight.night.common import cgroups, joined, process
+from dask_oarnight.night.common import joined, process
 from dask_oarnight.night.common.plan import LOOPBACK, Plan, forks_workers
+from dask_oarnight.night.inspection import cgroups
 from dask_oarnight.options import variables
 from dask_oarnight.options.request import STOCK_WORKER
 from dask_oarnight.runs.folder import RunFolder

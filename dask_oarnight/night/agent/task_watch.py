@@ -13,8 +13,9 @@ import psutil
 
 from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.gpus import Gpu
-from dask_oarnight.night.common import activity, process, stacks, task_table
-from dask_oarnight.night.common.task_table import RunningTask, WorkerTasks
+from dask_oarnight.night.common import process
+from dask_oarnight.night.inspection import activity, stacks, task_table
+from dask_oarnight.night.inspection.task_table import RunningTask, WorkerTasks
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.transport import messages
 from dask_oarnight.transport.link import Link

@@ -1,1 +1,1 @@
-"""What the night's processes share: the plan, and their messages."""
+"""What each process of a job starts from: the plan, its surroundings, its log and its signals."""

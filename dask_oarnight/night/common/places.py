@@ -4,8 +4,9 @@ import os
 from functools import partial
 
 from dask_oarnight.freezing.snapshot import Snapshot
-from dask_oarnight.night.common import process, staging
+from dask_oarnight.night.common import process
 from dask_oarnight.night.common.plan import Plan
+from dask_oarnight.night.staging.patterns import is_named
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.past import Past
 from dask_oarnight.saving.dependencies import watching
@@ -26,7 +27,7 @@ def _places(folder: RunFolder, attempt: int, plan: Plan, scratch: str) -> Places
         package_table=str(folder.package_table(attempt)),
         home=plan.directory,
         scratch=scratch,
-        is_staged_out=partial(staging.is_named, patterns=patterns) if patterns else None,
+        is_staged_out=partial(is_named, patterns=patterns) if patterns else None,
     )
 
 

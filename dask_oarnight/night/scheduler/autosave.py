@@ -20,9 +20,9 @@ from dask_oarnight.night.common.plan import Plan
 from dask_oarnight.runs import files
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.saving.autosave.ledger import SavedWork
-from dask_oarnight.saving.autosave.nodes import Vertex, VertexTable
 from dask_oarnight.saving.autosave.planner import GraphPlan, ReusePlanner
 from dask_oarnight.saving.autosave.tasks import TaskReport
+from dask_oarnight.saving.autosave.vertices import Vertex, VertexTable
 from dask_oarnight.saving.dependencies import script_progress
 from dask_oarnight.saving.dependencies.lasting_state import Surroundings
 from dask_oarnight.saving.dependencies.validity import Validity
@@ -84,7 +84,7 @@ class Autosaver(SchedulerPlugin):
         self._known_surroundings: list[Surroundings] = []
         self._has_waited = False
         self._plans: dict[str, GraphPlan] = {}
-        # Nodes that could not be loaded, by the key that computes them again: before it is planned, and after.
+        # Vertices that could not be loaded, by the key that computes them again: before it is planned, and after.
         self._failed_loads: dict[Key, Vertex] = {}
         self._twins: dict[Key, Vertex] = {}
         self._is_off, self._can_write = False, True
@@ -142,7 +142,9 @@ class Autosaver(SchedulerPlugin):
         failed = self._failed_loads.pop(key)
         # After a lost worker, plain Dask draws again too.
         loaded = (
-            [] if failed.has_ended else [node for node in list(self._ledger.nodes.values()) if node.is_loaded]
+            []
+            if failed.has_ended
+            else [vertex for vertex in list(self._ledger.vertices.values()) if vertex.is_loaded]
         )
         plan = self._planner.plan_again(failed, key, loaded)
         self._twins[key] = failed
@@ -211,8 +213,8 @@ class Autosaver(SchedulerPlugin):
     def _forget_scattered(self, keys: Iterable[Key]) -> None:
         """A key may be given new content."""
         for key in keys:
-            if node := self._table.by_key.pop(key, None):
-                node.version = None
+            if vertex := self._table.by_key.pop(key, None):
+                vertex.version = None
                 self._ledger.forget(key)
 
     def _discard_plan(self, stimulus_id: str) -> None:
@@ -248,7 +250,7 @@ class Autosaver(SchedulerPlugin):
         self._ledger.finish(key, outcome, seconds)
         self._has_news.set()
         if failed := self._twins.pop(key, None):
-            failed.version = self._ledger.nodes[key].version
+            failed.version = self._ledger.vertices[key].version
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
         self._ledger.space.forget_writer(worker)
@@ -264,33 +266,33 @@ class Autosaver(SchedulerPlugin):
         return grant and tuple(grant)
 
     def _load_failed(self, key: Key, new_key: Key, error: str) -> None:
-        node = self._ledger.nodes[key]
-        self._ledger.drop_value(node)
-        self._ledger.summary.count_not_reused(node.name, f"its saved value cannot be loaded ({error})")
-        self._failed_loads[new_key] = node
+        vertex = self._ledger.vertices[key]
+        self._ledger.drop_value(vertex)
+        self._ledger.summary.count_not_reused(vertex.name, f"its saved value cannot be loaded ({error})")
+        self._failed_loads[new_key] = vertex
 
     async def store_what_is_in_memory(self, patience: float) -> None:
         """At the clean stop. The values that spare the most time for their size go first."""
         tasks = self._scheduler.tasks
-        in_memory = [key for key in self._ledger.nodes if key in tasks and tasks[key].state == "memory"]
-        nodes = {node.key: node for node in self._ledger.worth_storing(in_memory)}
-        best_first = sorted(nodes, key=lambda key: -nodes[key].debt / max(tasks[key].nbytes, 1))
+        in_memory = [key for key in self._ledger.vertices if key in tasks and tasks[key].state == "memory"]
+        vertices = {vertex.key: vertex for vertex in self._ledger.worth_storing(in_memory)}
+        best_first = sorted(vertices, key=lambda key: -vertices[key].debt / max(tasks[key].nbytes, 1))
         sizes = {key: tasks[key].nbytes for key in best_first}
         by_worker = (
-            self._store_on(address, [nodes[key] for key in keys], sizes)
+            self._store_on(address, [vertices[key] for key in keys], sizes)
             for address, keys in self._by_holder(best_first).items()
         )
         with suppress(asyncio.TimeoutError):  # The rest is computed again.
             await asyncio.wait_for(asyncio.gather(*by_worker), patience)
         await self.flush()
 
-    async def _store_on(self, address: str, nodes: list[Vertex], sizes: Mapping[Key, int]) -> None:
+    async def _store_on(self, address: str, vertices: list[Vertex], sizes: Mapping[Key, int]) -> None:
         batch, size = [], 0
-        for node in nodes:
-            if not node.is_covered:
-                batch.append(node)
-                size += sizes[node.key]
-            if batch and (size >= _BATCH_BYTES or len(batch) >= _BATCH_VALUES or node is nodes[-1]):
+        for vertex in vertices:
+            if not vertex.is_covered:
+                batch.append(vertex)
+                size += sizes[vertex.key]
+            if batch and (size >= _BATCH_BYTES or len(batch) >= _BATCH_VALUES or vertex is vertices[-1]):
                 versions = [own.version for own in batch]
                 order = messages.StoreValues([own.key for own in batch], [own.debt for own in batch])
                 for own, version, value in zip(

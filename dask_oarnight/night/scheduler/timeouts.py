@@ -6,7 +6,7 @@ from collections.abc import Callable
 from distributed import Scheduler
 
 from dask_oarnight import dask_internals, text
-from dask_oarnight.night.common import task_table
+from dask_oarnight.night.inspection import task_table
 from dask_oarnight.night.scheduler.replacement import move_results_away
 from dask_oarnight.runs.worker_names import node_of
 from dask_oarnight.transport import messages

@@ -11,7 +11,7 @@ from distributed import Scheduler, SchedulerPlugin
 from distributed.core import Status
 
 from dask_oarnight import dask_internals, text
-from dask_oarnight.night.common import task_table
+from dask_oarnight.night.inspection import task_table
 from dask_oarnight.runs.worker_names import node_of
 
 # How long a task waits before it is named; and how long if it asks for a node whose workers may yet come.

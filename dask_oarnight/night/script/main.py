@@ -16,8 +16,9 @@ from dask_oarnight import text
 from dask_oarnight.errors import OARNightError
 from dask_oarnight.freezing import import_hooks
 from dask_oarnight.freezing.program import Program
-from dask_oarnight.night.common import process, stacks, warning
+from dask_oarnight.night.common import process, warning
 from dask_oarnight.night.common.plan import Plan
+from dask_oarnight.night.inspection import stacks
 from dask_oarnight.night.script import executable, function
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.script_error import ScriptError

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 
 from dask_oarnight import text
 from dask_oarnight.freezing.snapshot import Snapshot
-from dask_oarnight.night.common import activity, stacks
 from dask_oarnight.night.common.logs import Spool
+from dask_oarnight.night.inspection import activity, stacks
 from dask_oarnight.night.supervisor.account import Account
 from dask_oarnight.night.supervisor.children import settled
 from dask_oarnight.night.supervisor.script_process import ScriptProcess

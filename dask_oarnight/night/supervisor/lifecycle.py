@@ -1,7 +1,6 @@
 """One attempt from its start to its verdict."""
 
 import asyncio
-import math
 import os
 import signal
 import time
@@ -16,30 +15,24 @@ from dask_oarnight.booking import chains
 from dask_oarnight.errors import DamagedRun, OARNightError
 from dask_oarnight.freezing import changes
 from dask_oarnight.freezing.snapshot import Snapshot
-from dask_oarnight.night.common import memory, plan
-from dask_oarnight.night.supervisor import admission, time_limits, validity
-from dask_oarnight.night.supervisor.account import Account, Ending, logger
-from dask_oarnight.night.supervisor.agent_launcher import AgentLauncher
-from dask_oarnight.night.supervisor.causes import Causes
-from dask_oarnight.night.supervisor.children import Child, ChildLogs, Children, settled
-from dask_oarnight.night.supervisor.hangs import Hangs
+from dask_oarnight.night.common import plan
+from dask_oarnight.night.inspection import memory
+from dask_oarnight.night.supervisor import admission, validity
+from dask_oarnight.night.supervisor.account import Ending, logger
+from dask_oarnight.night.supervisor.children import Child, settled
+from dask_oarnight.night.supervisor.clean_stop import CleanStop
 from dask_oarnight.night.supervisor.hold import Hold
-from dask_oarnight.night.supervisor.node_table import NodeState, NodeTable
+from dask_oarnight.night.supervisor.node_table import NodeState
+from dask_oarnight.night.supervisor.parts import Parts
 from dask_oarnight.night.supervisor.rank_group import RankGroup
-from dask_oarnight.night.supervisor.rebooking import Rebooking
 from dask_oarnight.night.supervisor.script_process import ScriptProcess
-from dask_oarnight.night.supervisor.server import SupervisorServer
-from dask_oarnight.night.supervisor.time_limits import TimeLimits
 from dask_oarnight.night.supervisor.wind_up import Successor, WindUp
 from dask_oarnight.processes import how_it_ended
 from dask_oarnight.runs import events, files, hardware, launcher
 from dask_oarnight.runs.folder import RunFolder
 from dask_oarnight.runs.states import Status
-from dask_oarnight.tracking import progress_check
 from dask_oarnight.transport import messages
 
-_LONGEST_CANCEL = 30
-_SAME_WARNING = 5
 # When a whole job is killed, its processes go one by one. Those that go first are no cause of anything.
 _KILL_SPREAD = 1
 # How often the run's folder is read for what other hosts have written there.
@@ -49,64 +42,28 @@ _FOLDER_PERIOD = 5
 class Supervisor:
     """Starts the attempt's processes, reaches one verdict, and then tidies up."""
 
+    _code: validity.CodeChoice
     _plan: plan.Plan
 
     def __init__(self, folder: RunFolder, number: int, backend: Backend, allocation: Allocation) -> None:
         self._folder, self._number, self._backend, self._allocation = folder, number, backend, allocation
         self._request = folder.request
-        attempt = folder.history().attempt(number)
-        self._account = account = Account(folder, number)
-        self._record = account.record
-        admission.overrule(account.journal, attempt)
-        self._loop = asyncio.get_running_loop()
-        self._children = Children(folder.path)
-        self._rebooking = Rebooking(folder, number, backend, self._children, self.note)
-        self.hangs = Hangs(folder, number, account, self._rebooking.notify)
-        self._hold = Hold(folder, number, account, self._rebooking.notify)
-        node_table = NodeTable(node.name for node in allocation.nodes)
-        self._server = SupervisorServer(self, folder, node_table, (allocation.end or 0) - time.time())
+        self._parts = parts = Parts(self, folder, number, backend, allocation)
+        self._server, self._record = parts.server, parts.account.record
+        self.hangs, self.causes = parts.hangs, parts.causes
+        self._hold = Hold(folder, number, parts.account, parts.rebooking.notify)
+        self._clean_stop, self._wind_up = CleanStop(parts), WindUp(parts)
         self._has_agents = not backend.runs_on_frontend(self._request)
-        self._last_warnings: dict[int, float] = {}
-        self._kill = math.inf
+        self._loop = asyncio.get_running_loop()
+        self._tasks: list[asyncio.Task[None]] = []
         self._scheduler: Child | None = None
-        self._verdict: asyncio.Future[Ending] = self._loop.create_future()
-        self._stopping: Ending | None = None
-        self._aborting = False
-        self._scratch = plan.scratch_path(self._request, folder.id)
-        self.causes = Causes(folder, number, account)
-        self._logs = ChildLogs(folder, number, self._scratch, self._note_from_a_thread)
-        self._script = ScriptProcess(folder, number, self._children, self._logs.script)
+        self._memory_kills = memory.kills()
         # The script has ended well, and so have the tasks that it left to run.
         self._is_whole: asyncio.Future[None] = self._loop.create_future()
-        self._agent_launcher = AgentLauncher(folder, number, backend, self._children, self._server)
-        self._tasks: list[asyncio.Task[None]] = []
-        self._checkpoint = progress_check.checkpoint_state(folder)
-
-        # A job can start before its submitter has heard of it.
-        booked = attempt.booked or (attempt.submitting and attempt.submitting.accepted(allocation.job_id))
-        assert booked
-        self._booked = replace(booked, job_id=allocation.job_id)
-        self._limits = TimeLimits(self._booked, allocation, self._request)
-        self._wind_up = WindUp(
-            folder=folder,
-            number=number,
-            backend=backend,
-            allocation=allocation,
-            booked=self._booked,
-            limits=self._limits,
-            account=account,
-            children=self._children,
-            server=self._server,
-            agent_launcher=self._agent_launcher,
-            rebooking=self._rebooking,
-            hangs=self.hangs,
-            causes=self.causes,
-            logs=self._logs,
-            scratch=self._scratch,
-            checkpoint=self._checkpoint,
-        )
+        self._stopping: Ending | None = None
+        self._aborting = False
+        self._verdict: asyncio.Future[Ending] = self._loop.create_future()
         self.successor: Successor | None = None
-        self._memory_kills = memory.kills()
 
     async def run(self, spare: list[str]) -> Ending:
         cancel = self._backend.cancel_signal
@@ -118,7 +75,7 @@ class Supervisor:
         verdict = await self._verdict
         for task in self._tasks:
             task.cancel()
-        verdict, self.successor = await self._wind_up.carry_out(verdict, self._script, spare)
+        verdict, self.successor = await self._wind_up.carry_out(verdict, spare)
         return verdict
 
     def _spawn(self, work: Awaitable[None]) -> None:
@@ -135,13 +92,10 @@ class Supervisor:
         self._tasks.append(self._loop.create_task(guarded()))
 
     def note(self, words: str) -> None:
-        self._account.note(words)
-
-    def _note_from_a_thread(self, words: str) -> None:
-        self._loop.call_soon_threadsafe(self.note, words)
+        self._parts.account.note(words)
 
     def hear(self, message: messages.Message) -> None:
-        self._script.hear(message)
+        self._parts.script.hear(message)
 
     def nodes_settled(self) -> None:
         ready, granted = self._server.node_table.ready, self._plan.nodes
@@ -159,7 +113,7 @@ class Supervisor:
         self._plan, self._observer_variables = validity.with_observer(
             self._folder, self._number, self._code, self._plan
         )
-        give_up = time.monotonic() + chains.patience(self._booked)
+        give_up = time.monotonic() + chains.patience(self._parts.booked)
         while True:
             try:
                 return self._plan.write(self._folder, self._number)
@@ -171,7 +125,7 @@ class Supervisor:
 
     async def _start(self) -> None:
         folder, allocation, number = self._folder, self._allocation, self._number
-        self._code = code = validity.choose_code(folder, number, self._account.journal)
+        self._code = code = validity.choose_code(folder, number, self._parts.account.journal)
         host = plan.own_address(allocation, folder.record.frontend if self._has_agents else None)
         for_the_owner = for_the_nodes = await self._server.listen(host)
         # Some nodes may reach this one only through the interface that the user named, and the frontend only without.
@@ -181,27 +135,27 @@ class Supervisor:
             code_version=code.version,
             results=str(code.results["folder"]),
             former_tree=code.former_tree,
-            deadline=self._limits.end - self._limits.margin,
+            deadline=self._parts.limits.end - self._parts.limits.margin,
             supervisor=for_the_nodes,
             scheduler=self._scheduler_address(host),
             control_node=allocation.here,
-            control_scratch=self._scratch,
+            control_scratch=self._parts.scratch,
             nodes={node.name: (node.cores, node.memory) for node in allocation.nodes},
             directory=os.environ["OARNIGHT_DIRECTORY"],
             interface_probe=self._server.fast_network.open_probe(allocation.here),
-            log_limit=self._logs.limit,
+            log_limit=self._parts.logs.limit,
         )
         started = events.Started(
             attempt=number,
             job_id=allocation.job_id,
             start=time.time(),
-            end=self._limits.end,
+            end=self._parts.limits.end,
             hosts=tuple(decided.nodes),
             control_node=allocation.here,
             supervisor=for_the_owner,
             scheduler=decided.scheduler,
             results=code.results,
-            checkpoint=self._checkpoint,
+            checkpoint=self._parts.first_checkpoint,
             details=dict(allocation.details),
             code=code.version,
             stages_out=bool(self._request.stage_out),
@@ -214,20 +168,22 @@ class Supervisor:
             self.note(words)
         await self._publish()
         with suppress(OSError):  # The agent says what is wrong with the scratch disk.
-            os.makedirs(self._scratch, mode=0o700)
-        reason = f"The window of {text.duration(self._limits.walltime)} came to its end."
+            os.makedirs(self._parts.scratch, mode=0o700)
+        reason = f"The window of {text.duration(self._parts.limits.walltime)} came to its end."
         self._loop.call_later(decided.deadline - time.time(), self.stop, Status.TIMED_OUT, reason)
         self._launch()
         for node in self._server.node_table.nodes.values() if self._has_agents else ():
             is_local = node.name == allocation.here or not self._backend.real_nodes
             self._spawn(
-                self._agent_launcher.launch(node, self._python("agent", node.name) if is_local else None)
+                self._parts.agent_launcher.launch(
+                    node, self._python("agent", node.name) if is_local else None
+                )
             )
-        if len(allocation.nodes) < self._booked.nodes:
+        if len(allocation.nodes) < self._parts.booked.nodes:
             self.note(
-                f"{self._backend.title} granted {len(allocation.nodes)} of the {self._booked.nodes} nodes booked."
+                f"{self._backend.title} granted {len(allocation.nodes)} of the {self._parts.booked.nodes} nodes booked."
             )
-        await self._rebooking.at_start()
+        await self._parts.rebooking.at_start()
 
     def _scheduler_address(self, host: str) -> str:
         if not self._request.dask:
@@ -237,8 +193,8 @@ class Supervisor:
     async def _restart(self) -> None:
         """Run the code that came during a hold, with a new scheduler and new workers."""
         folder, number, old_scheduler = self._folder, self._number, self._scheduler
-        self._script, self._scheduler = ScriptProcess(folder, number, self._children, self._logs.script), None
-        before, code = self._code, validity.choose_code(folder, number, self._account.journal)
+        self._parts.script, self._scheduler = self._parts.new_script(), None
+        before, code = self._code, validity.choose_code(folder, number, self._parts.account.journal)
         address = self._scheduler_address(self._plan.supervisor[0])
         self._code, self._plan = (
             code,
@@ -255,7 +211,7 @@ class Supervisor:
             events.Restarted(attempt=number, code=code.version, scheduler=address, results=code.results)
         )
         await self._publish()
-        self._script.log(f"The script starts again, with version {code.version} of the code.")
+        self._parts.script.log(f"The script starts again, with version {code.version} of the code.")
         restage = code.results["staged"] != before.results["staged"]
         await self._server.renew(messages.Renew(self._plan.restarts, restage))
         if old_scheduler and not await settled([old_scheduler.exit], 5):
@@ -271,8 +227,8 @@ class Supervisor:
                 history = await asyncio.to_thread(self._folder.history)
                 if order := admission.order_to_stop(history, self._number):
                     return self.stop(*order)
-                if admission.overrule(self._account.journal, history.attempt(self._number)):
-                    await self._rebooking.wake_booker()
+                if admission.overrule(self._parts.account.journal, history.attempt(self._number)):
+                    await self._parts.rebooking.wake_booker()
 
     def _python(self, role: str, *arguments: str, flags: list[str] | None = None) -> list[str]:
         python = [*launcher.python_command(self._request), *(flags or [])]
@@ -281,16 +237,16 @@ class Supervisor:
     def _launch(self) -> None:
         logger.info("Running version %s of the code.", self._code.version)
         if self._request.dask:
-            self._scheduler = scheduler = self._children.start(
-                self._python("scheduler"), self._logs.scheduler
+            self._scheduler = scheduler = self._parts.children.start(
+                self._python("scheduler"), self._parts.logs.scheduler
             )
             scheduler.exit.add_done_callback(lambda _: self._on_scheduler_exit(scheduler))
         if self._request.ranks_per_node:
-            self._script = RankGroup(
+            self._parts.script = RankGroup(
                 self._folder,
                 self._number,
-                self._children,
-                self._logs.script,
+                self._parts.children,
+                self._parts.logs.script,
                 self._server,
                 self._code.version,
             )
@@ -301,14 +257,14 @@ class Supervisor:
             self.note(words)
 
     async def _launch_script(self, snapshot: Snapshot) -> None:
-        script = self._script
+        script = self._parts.script
         if self._request.ranks_per_node:
             await self._server.settled.wait()
         elif self._request.stage_in:
             await self._server.prepared[self._allocation.here].wait()
         command = self._python("script", flags=snapshot.program.flags)
         # A campaign's script is ours, and names nothing by the clock.
-        patience = 0 if self._folder.record.campaign else self._limits.left() / 4
+        patience = 0 if self._folder.record.campaign else self._parts.limits.left() / 4
         variables = self._backend.for_the_script() | self._observer_variables
         self._spawn(
             script.start_in_turn(command, variables, patience, self._is_ending, self._server.script_called)
@@ -340,8 +296,8 @@ class Supervisor:
         if not self._hold.is_wanted or failure.status is not Status.FAILED:
             self._decide(failure)
             return
-        await self._script.end(patience=0)
-        await asyncio.to_thread(self._logs.script.copy, is_over=True)
+        await self._parts.script.end(patience=0)
+        await asyncio.to_thread(self._parts.logs.script.copy, is_over=True)
         with suppress(OSError):  # After the fix, the edits of the hold would hide these.
             for words in changes.at_night(self._folder, self._code.version, self._number):
                 self.note(words)
@@ -361,7 +317,7 @@ class Supervisor:
     async def _watch_for_stalls(self, script: ScriptProcess) -> None:
         try:
             await self._server.settled.wait()
-            await self.hangs.watch(script, self._logs.script, self._code.snapshot, self._server.agents)
+            await self.hangs.watch(script, self._parts.logs.script, self._code.snapshot, self._server.agents)
         except Exception:  # No warning is worth the run.
             logger.exception("Stalls are no longer watched for")
 
@@ -372,7 +328,7 @@ class Supervisor:
         if scheduler is not self._scheduler:
             return
         code = scheduler.exit.result()
-        output = self._logs.scheduler.last_lines(20)
+        output = self._parts.logs.scheduler.last_lines(20)
         killed = memory.kill_of_child(code, self._memory_kills)
         reason = f"The scheduler {killed or how_it_ended(code) + '.'}"
         if code > 0 and not self._server.node_table.any_was_ready:
@@ -386,7 +342,7 @@ class Supervisor:
         self._record(
             events.NodeFailed(attempt=self._number, host=node.name, trouble=node.trouble, reason=node.reason)
         )
-        self._script.hear_of_failure(node)
+        self._parts.script.hear_of_failure(node)
         node_table = self._server.node_table
         # A program that has started needs nothing more of the agents.
         if not node_table.usable and (self._request.dask or not self._server.settled.is_set()):
@@ -403,22 +359,16 @@ class Supervisor:
             self._record(events.Staged(attempt=self._number, host=node.name))
 
     def warned(self, number: int) -> None:
-        """Each of the job's processes may tell of the same signal, and each question to the batch system costs."""
         self._wind_up.may_pass_job_on = False
-        if number == signal.SIGTERM:  # Slurm and PBS will soon kill the agents.
-            self._server.ignore_node_failures()
-        if time.monotonic() - self._last_warnings.get(number, -math.inf) > _SAME_WARNING:
-            self._last_warnings[number] = time.monotonic()
-            meant = time_limits.meaning(number, self._backend, self._booked, self._limits)
-            self._kill = min(self._kill, meant.kill)
+        if meant := self._clean_stop.hear_warning(number):
             self.stop(meant.status, meant.reason)
 
     async def spares(self) -> bool:
         """Whether a process that was signalled is to live on. Its node's agent may be about to tell of a warning."""
         give_up = time.monotonic() + 2 * _KILL_SPREAD
-        while not self._is_ending() and not self._script.is_told_to_end and time.monotonic() < give_up:
+        while not self._is_ending() and not self._parts.script.is_told_to_end and time.monotonic() < give_up:
             await asyncio.sleep(0.05)
-        return bool(self._stopping) and not self._verdict.done() and not self._script.is_told_to_end
+        return bool(self._stopping) and not self._verdict.done() and not self._parts.script.is_told_to_end
 
     def stop(self, status: Status, reason: str, requested: bool = False) -> None:
         """Begin the clean stop. The batch system repeats its signal, so only the first call counts."""
@@ -434,27 +384,9 @@ class Supervisor:
     async def _stop_cleanly(self, status: Status) -> None:
         if status is Status.TIMED_OUT:
             await self._wind_up.before_time_out()
-        margin = (
-            self._limits.margin
-            if status is Status.TIMED_OUT
-            else min(self._limits.margin, _LONGEST_CANCEL * 2)
-        )
-        # What remains after the script's turn is for bringing files home, the report and the next booking.
-        left = min(margin, self._limits.left(), self._kill - time.time())
-        grace = left * (0.4 if self._request.stage_out else 0.6)
-        self._server.order_stop(patience=min(grace, 3) if status is Status.CANCELLED else grace)
-        began = time.monotonic()
-        if self._request.dask or await self._server.callbacks_ran():
-            await self._server.drained(grace)
-            unused = grace - (time.monotonic() - began)
-            await self._script.wait(
-                max(min(unused, margin / 5, 10), margin / 20) if self._request.dask else unused
-            )
-        elif not self._script.exit.done():
-            self._script.tell_to_end()
-            await self._script.wait(left * (0.5 if self._request.stage_out else 0.8))
+        await self._clean_stop.give_time(status)
         assert self._stopping
-        if self._script.has_succeeded:
+        if self._parts.script.has_succeeded:
             await settled([self._is_whole], _KILL_SPREAD + 1)
         # After a callback, a status of 0 means "saved and left", not "finished".
         if self._is_whole.done() and not (

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from dask_oarnight.night.common.staging import unmatched_notes
+from dask_oarnight.night.staging.patterns import unmatched_notes
 from dask_oarnight.runs.events import Trouble
 from dask_oarnight.transport.messages import DashboardAddress, Roster, WorkerSizes
 

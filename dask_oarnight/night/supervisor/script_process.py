@@ -11,8 +11,8 @@ from pathlib import Path
 
 from dask_oarnight import processes
 from dask_oarnight.backends.base import Variables, apply
-from dask_oarnight.night.common import memory
 from dask_oarnight.night.common.logs import Spool
+from dask_oarnight.night.inspection import memory
 from dask_oarnight.night.supervisor.account import Ending
 from dask_oarnight.night.supervisor.children import Children, settled
 from dask_oarnight.night.supervisor.node_table import NodeState

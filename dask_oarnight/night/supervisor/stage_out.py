@@ -7,7 +7,8 @@ from pathlib import Path
 
 from dask_oarnight import text
 from dask_oarnight.errors import DamagedRun
-from dask_oarnight.night.common.placement import Placement
+from dask_oarnight.night.staging.placement import Placement
+from dask_oarnight.night.staging.twins import Twins
 from dask_oarnight.night.supervisor.account import Account, Ending
 from dask_oarnight.night.supervisor.server import SupervisorServer
 from dask_oarnight.runs import files
@@ -45,10 +46,9 @@ class StageOut:
         await self._server.agents_gone()
         silent = self._silent_nodes()
         try:
-            home = Path(os.environ["OARNIGHT_DIRECTORY"])
             # While a node may still be copying, what is there cannot be judged.
-            notes = await asyncio.to_thread(list, self._placement.settle(home)) if in_time else []
-        except OSError as error:
+            notes = await asyncio.to_thread(self._settle) if in_time else []
+        except (OSError, DamagedRun) as error:
             notes = []
             self._errors.append(f"its files cannot be moved into place ({error})")
         nodes = text.some_of(silent, 20)
@@ -66,6 +66,11 @@ class StageOut:
         if not in_time:
             return Ending(Status.TIMED_OUT, f"{_LEAD}: the window ended while {nodes} still copied.")
         return Ending(Status.INTERRUPTED, f"{_LEAD}: {nodes} was lost with its files.", cause="stage_out")
+
+    def _settle(self) -> list[str]:
+        # Twins first: their lists name the places that the nodes delivered to.
+        home = Path(os.environ["OARNIGHT_DIRECTORY"])
+        return [*Twins(self._folder, home).settle(), *self._placement.settle(home)]
 
     def _silent_nodes(self) -> list[str]:
         silent = [node.name for node in self._server.node_table.silent(self._control_node)]

@@ -8,8 +8,8 @@ from dask_oarnight.errors import DamagedRun
 from dask_oarnight.freezing import booked_table, changes
 from dask_oarnight.freezing.snapshot import Snapshot
 from dask_oarnight.freezing.view import View
-from dask_oarnight.night.common import staging
 from dask_oarnight.night.common.plan import Plan
+from dask_oarnight.night.staging.patterns import is_named
 from dask_oarnight.night.supervisor import admission
 from dask_oarnight.observer import building
 from dask_oarnight.options.request import Request
@@ -83,7 +83,7 @@ def results_for(
     home = os.environ.get("OARNIGHT_DIRECTORY", snapshot.program.directory)
 
     def came_home(path: str) -> bool:
-        return staging.is_named(os.path.relpath(path, home), request.stage_out)
+        return is_named(os.path.relpath(path, home), request.stage_out)
 
     conditions = Conditions(history, number, snapshot, request, came_home)
     folder, changed = conditions.choose_folder()

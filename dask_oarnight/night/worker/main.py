@@ -14,14 +14,34 @@ from distributed.core import Status
 from dask_oarnight import dask_internals
 from dask_oarnight.gpus import in_worker
 from dask_oarnight.night import checkpoint
-from dask_oarnight.night.common import process, stacks, warning
-from dask_oarnight.night.common.task_table import TaskTable
+from dask_oarnight.night.common import process, warning
 from dask_oarnight.night.context import session
+from dask_oarnight.night.inspection import stacks
+from dask_oarnight.night.inspection.task_table import TaskTable
+from dask_oarnight.night.staging.task_times import TaskTimes
 from dask_oarnight.runs.files import private_opener
 from dask_oarnight.transport import clear_comm, messages
 
 # On import, since a worker listens before it calls ``dask_setup``.
 clear_comm.register()
+
+
+def _follow_tasks(worker: Worker, with_times: bool) -> None:
+    table = TaskTable(process.worker_directory(), str(worker.name))
+    stacks.allow(table.stack_file)
+    followers: list[TaskTable | TaskTimes] = [table]
+    if with_times:
+        followers.append(TaskTimes(process.worker_directory(), str(worker.name)))
+
+    def begin(key: Hashable) -> None:
+        for follower in followers:
+            follower.begin(key)
+
+    def end(key: Hashable) -> None:
+        for follower in followers:
+            follower.end(key)
+
+    dask_internals.follow_tasks(worker, begin, table.set_thread, end)
 
 
 def dask_setup(worker: Worker) -> None:
@@ -38,9 +58,7 @@ def dask_setup(worker: Worker) -> None:
     with suppress(ValueError):  # Another command may run its worker in a thread.
         warning.heed(own.plan.supervisor, own.folder.certificate)
     with suppress(OSError):  # Its tasks then go unnamed, and are not timed.
-        table = TaskTable(process.worker_directory(), str(worker.name))
-        stacks.allow(table.stack_file)
-        dask_internals.follow_tasks(worker, table.begin, table.set_thread, table.end)
+        _follow_tasks(worker, with_times=bool(own.folder.request.stage_out))
     # TLS does not cover HTTP, and other users of the node share its loopback.
     dask_internals.stop_http(worker)
     process.hush_closed_connections()

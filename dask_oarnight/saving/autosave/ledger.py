@@ -12,10 +12,10 @@ from dask.typing import Key
 from dask_oarnight.dask_internals import graphs
 from dask_oarnight.runs.autosave_summary import DIFFERS, AutosaveSummary
 from dask_oarnight.saving.autosave.describing import USES_CLIENT
-from dask_oarnight.saving.autosave.nodes import Vertex
 from dask_oarnight.saving.autosave.planner import JOINS_CALLS, GraphPlan
 from dask_oarnight.saving.autosave.task_saver import OVER_BUDGET
 from dask_oarnight.saving.autosave.tasks import Orders, TaskReport, Watched
+from dask_oarnight.saving.autosave.vertices import Vertex
 from dask_oarnight.saving.store.records import TaskJournal, TaskRecord, Value, digest_of
 from dask_oarnight.saving.store.space import Space
 
@@ -23,7 +23,7 @@ _FOLLOWS_REFUSED = "it follows a task that always runs again"
 
 
 class SavedWork:
-    """Only ``write`` touches the disk. The rest is quick, and runs on the scheduler's loop, which owns the nodes."""
+    """Only ``write`` touches the disk. The rest is quick, and runs on the scheduler's loop, which owns the vertices."""
 
     def __init__(self, directory: Path, budget: int, attempt: int, summary: AutosaveSummary) -> None:
         self._directory, self._attempt, self.summary = directory, attempt, summary
@@ -31,196 +31,200 @@ class SavedWork:
         self._journal = TaskJournal(directory)
         self.earlier = self._journal.read()
         self.space = Space(directory, budget, self._journal, self.earlier.values())
-        # The nodes that Dask holds.
-        self.nodes: dict[Key, Vertex] = {}
+        # The vertices that Dask holds.
+        self.vertices: dict[Key, Vertex] = {}
         self._lines: list[bytes] = []
         self._matched_names: set[str] = set()
         self._unmatched_names: Counter[str] = Counter()
 
     def settle(self, plan: GraphPlan) -> None:
         """Before Dask takes the plan's graph, and before the next is planned."""
-        for node, choice in plan.choices.items():
-            node.record, node.version = choice.record, choice.version
-        for node in plan.nodes:
-            node.refusal = plan.refusals.get(node, node.refusal)
-            node.is_wanted |= node in plan.wanted
-            if node.key in plan.graph:
-                node.given = plan.graph[node.key]
+        for vertex, choice in plan.choices.items():
+            vertex.record, vertex.version = choice.record, choice.version
+        for vertex in plan.vertices:
+            vertex.refusal = plan.refusals.get(vertex, vertex.refusal)
+            vertex.is_wanted |= vertex in plan.wanted
+            if vertex.key in plan.graph:
+                vertex.given = plan.graph[vertex.key]
 
     def note_sender(self, key: Key | None) -> None:
         """That task has sent a graph."""
-        node = self.nodes.get(key) if key else None
-        if node and not node.is_loaded:
-            node.refusal = node.refusal or USES_CLIENT
+        vertex = self.vertices.get(key) if key else None
+        if vertex and not vertex.is_loaded:
+            vertex.refusal = vertex.refusal or USES_CLIENT
 
     def adopt(self, plan: GraphPlan, is_released: Callable[[Key], bool]) -> None:
         """Dask has taken the plan's graph."""
         for record in plan.void:
             self.space.release(record)
-        for node in plan.nodes:
-            for dependency in () if node.is_adopted else node.dependencies:
+        for vertex in plan.vertices:
+            for dependency in () if vertex.is_adopted else vertex.dependencies:
                 if dependency.is_adopted and not dependency.is_wanted and not is_released(dependency.key):
                     self._share(dependency)
-        for node in plan.nodes:
-            if node.key in plan.graph:
-                node.given = plan.graph[node.key]
-            if node.key in plan.graph or node.spec is None:
-                self.nodes[node.key] = node
-            self._adopt_node(node)
-        for node in reversed(plan.nodes):
-            if node.is_loaded and not (node.record and node.record.is_fragile):
-                self._cover(node)
+        for vertex in plan.vertices:
+            if vertex.key in plan.graph:
+                vertex.given = plan.graph[vertex.key]
+            if vertex.key in plan.graph or vertex.spec is None:
+                self.vertices[vertex.key] = vertex
+            self._adopt_vertex(vertex)
+        for vertex in reversed(plan.vertices):
+            if vertex.is_loaded and not (vertex.record and vertex.record.is_fragile):
+                self._cover(vertex)
         for name, cause in plan.misses:
             self.summary.count_not_reused(name, cause)
         self._unmatched_names.update(plan.unmatched)
 
-    def _share(self, node: Vertex) -> None:
+    def _share(self, vertex: Vertex) -> None:
         """Two graphs use one run of it, which the next attempt must know as it plans the first."""
-        node.is_wanted = True
-        if node.record and not node.record.is_wanted:
-            self._remember(node, node.record._replace(is_wanted=True))
+        vertex.is_wanted = True
+        if vertex.record and not vertex.record.is_wanted:
+            self._remember(vertex, vertex.record._replace(is_wanted=True))
 
-    def _adopt_node(self, node: Vertex) -> None:
-        if not node.is_adopted:
-            node.is_adopted = True
-            for dependency in node.dependencies:
+    def _adopt_vertex(self, vertex: Vertex) -> None:
+        if not vertex.is_adopted:
+            vertex.is_adopted = True
+            for dependency in vertex.dependencies:
                 dependency.dependents += 1
                 dependency.uncovered_dependents += 1
-        record = node.record
-        if record and record.value and node.is_wanted:
+        record = vertex.record
+        if record and record.value and vertex.is_wanted:
             self.space.keep(record.value)
-        if node.identity in self.earlier:
-            self._matched_names.add(node.name)
-        if record and not node.is_counted and (node.is_loaded or node.given is None):
-            node.is_counted = True
+        if vertex.identity in self.earlier:
+            self._matched_names.add(vertex.name)
+        if record and not vertex.is_counted and (vertex.is_loaded or vertex.given is None):
+            vertex.is_counted = True
             self.summary.reused += 1
             self.summary.reused_seconds += record.seconds
 
     def forget(self, key: Key) -> None:
-        if node := self.nodes.pop(key, None):
-            node.given = None
+        if vertex := self.vertices.pop(key, None):
+            vertex.given = None
 
     def start(self, key: Key) -> None:
         """The task is about to be sent to a worker."""
-        node = self.nodes.get(key)
-        if node is None or node.given is None or node.is_loaded:
+        vertex = self.vertices.get(key)
+        if vertex is None or vertex.given is None or vertex.is_loaded:
             return
-        for dependency in node.dependencies if node.may_vary or node.refusal else ():
+        for dependency in vertex.dependencies if vertex.may_vary or vertex.refusal else ():
             dependency.is_exposed = True
-        lineage = node.lineage()
+        lineage = vertex.lineage()
         # A worker may carry on with a run that the scheduler gave up, so the first start counts.
-        node.lineage_at_start = node.lineage_at_start or lineage
-        watched = graphs.function_of(node.given)
+        vertex.lineage_at_start = vertex.lineage_at_start or lineage
+        watched = graphs.function_of(vertex.given)
         if isinstance(watched, Watched):
-            is_shared = node.is_wanted or node.dependents > 1 or node.feeds_shuffle
+            is_shared = vertex.is_wanted or vertex.dependents > 1 or vertex.feeds_shuffle
             orders = Orders(
-                _inherited_debt(node), is_shared, node.may_vary, _follows_draw(node), node.feeds_shuffle
+                _inherited_debt(vertex),
+                is_shared,
+                vertex.may_vary,
+                _follows_draw(vertex),
+                vertex.feeds_shuffle,
             )
-            watched.orders = orders if lineage and not node.refusal else None
+            watched.orders = orders if lineage and not vertex.refusal else None
 
     def fail(self, key: Key) -> None:
-        if node := self.nodes.get(key):
-            node.version = node.lineage_at_start = None
+        if vertex := self.vertices.get(key):
+            vertex.version = vertex.lineage_at_start = None
 
     def finish(self, key: Key, outcome: TaskReport | None, seconds: float) -> None:
         """A task that nothing watched has no outcome."""
-        node = self.nodes.get(key)
-        if node is None:
+        vertex = self.vertices.get(key)
+        if vertex is None:
             return
-        is_first_end, node.has_ended = not node.has_ended, True
-        node.is_exposed = False
-        if node.is_loaded:
+        is_first_end, vertex.has_ended = not vertex.has_ended, True
+        vertex.is_exposed = False
+        if vertex.is_loaded:
             return
-        lineage = node.lineage() if node.lineage() == node.lineage_at_start else None
-        node.lineage_at_start = None
+        lineage = vertex.lineage() if vertex.lineage() == vertex.lineage_at_start else None
+        vertex.lineage_at_start = None
         self.summary.computed_seconds += outcome.seconds if outcome else seconds
-        node.debt, node.has_unsaved_draw = _inherited_debt(node), _follows_draw(node)
-        if node.is_fixed:
-            node.version = node.fixed_version(node.lineage())
+        vertex.debt, vertex.has_unsaved_draw = _inherited_debt(vertex), _follows_draw(vertex)
+        if vertex.is_fixed:
+            vertex.version = vertex.fixed_version(vertex.lineage())
             return
-        refusal = node.refusal or (outcome and outcome.refusal)
+        refusal = vertex.refusal or (outcome and outcome.refusal)
         if outcome and outcome.dependencies and lineage and not refusal:
-            self._record(node, outcome, lineage)
-            cause = OVER_BUDGET if node.record is None else outcome.why_not_stored
+            self._record(vertex, outcome, lineage)
+            cause = OVER_BUDGET if vertex.record is None else outcome.why_not_stored
         else:
-            node.version = node.record = None
+            vertex.version = vertex.record = None
             cause = refusal or (_FOLLOWS_REFUSED if lineage is None else "it ran where it cannot be watched")
             if outcome and outcome.value:
                 self.space.add(outcome.value, None)
         if cause and cause != JOINS_CALLS and is_first_end:
-            self.summary.count_not_saved(node.name, cause)
+            self.summary.count_not_saved(vertex.name, cause)
 
-    def _record(self, node: Vertex, outcome: TaskReport, lineage: str) -> None:
-        before = node.record
+    def _record(self, vertex: Vertex, outcome: TaskReport, lineage: str) -> None:
+        before = vertex.record
         if before:
             self.space.release(before)
-        node.debt += outcome.seconds
-        node.has_unsaved_draw |= outcome.may_vary
-        node.version = (
-            os.urandom(16).hex() if outcome.may_vary else digest_of(node.identity, lineage, outcome.inputs)
+        vertex.debt += outcome.seconds
+        vertex.has_unsaved_draw |= outcome.may_vary
+        vertex.version = (
+            os.urandom(16).hex() if outcome.may_vary else digest_of(vertex.identity, lineage, outcome.inputs)
         )
         record = TaskRecord(
-            node.identity,
-            node.name,
+            vertex.identity,
+            vertex.name,
             self._attempt,
             lineage,
-            node.version,
+            vertex.version,
             outcome.may_vary,
-            node.is_wanted,
+            vertex.is_wanted,
             round(outcome.seconds, 6),
-            round(node.debt, 6),
+            round(vertex.debt, 6),
             outcome.dependencies,
             None,
             round(time.time(), 3),
             outcome.is_fragile,
         )
         if self.space.is_full:
-            node.record = None
+            vertex.record = None
         elif outcome.value:
-            self._keep(node, record, outcome.value)
+            self._keep(vertex, record, outcome.value)
         else:
-            self._remember(node, record)
-        if outcome.value and not node.record:
+            self._remember(vertex, record)
+        if outcome.value and not vertex.record:
             self.space.add(outcome.value, None)
 
-    def add_value(self, node: Vertex, value: Value, version: str | None) -> None:
+    def add_value(self, vertex: Vertex, value: Value, version: str | None) -> None:
         """A value that was stored some time after its task ended, when it had that version."""
-        if node.record and node.version == version:
-            self._keep(node, node.record, value)
+        if vertex.record and vertex.version == version:
+            self._keep(vertex, vertex.record, value)
         else:
             self.space.add(value, None)
 
-    def drop_value(self, node: Vertex) -> None:
+    def drop_value(self, vertex: Vertex) -> None:
         """It could not be loaded, so no later attempt should try."""
-        if node.record:
-            self.space.release(node.record)
-            self._remember(node, node.record._replace(value=None))
-        if not node.has_ended:
-            node.version = None
+        if vertex.record:
+            self.space.release(vertex.record)
+            self._remember(vertex, vertex.record._replace(value=None))
+        if not vertex.has_ended:
+            vertex.version = None
 
-    def _keep(self, node: Vertex, record: TaskRecord, value: Value) -> None:
+    def _keep(self, vertex: Vertex, record: TaskRecord, value: Value) -> None:
         record = record._replace(value=value)
-        self._remember(node, record)
+        self._remember(vertex, record)
         self.space.add(value, record)
-        if node.is_wanted:
+        if vertex.is_wanted:
             self.space.keep(value)
-        node.debt, node.has_unsaved_draw = 0.0, False
+        vertex.debt, vertex.has_unsaved_draw = 0.0, False
         self.summary.saved += 1
         if not record.is_fragile:
-            self._cover(node)
+            self._cover(vertex)
 
-    def _remember(self, node: Vertex, record: TaskRecord) -> None:
-        node.record = record
+    def _remember(self, vertex: Vertex, record: TaskRecord) -> None:
+        vertex.record = record
         self._lines.append(self._journal.encode(record))
 
     def _cover(self, stored: Vertex) -> None:
         pending = [stored]
         while pending:
-            node = pending.pop()
-            if node.is_covered:
+            vertex = pending.pop()
+            if vertex.is_covered:
                 continue
-            node.is_covered = True
-            for dependency in node.dependencies:
+            vertex.is_covered = True
+            for dependency in vertex.dependencies:
                 dependency.uncovered_dependents -= 1
                 if not dependency.uncovered_dependents and not dependency.is_wanted:
                     if dependency.record:
@@ -229,12 +233,12 @@ class SavedWork:
 
     def worth_storing(self, keys: Iterable[Key]) -> list[Vertex]:
         """Among these values in memory, those that a next attempt would otherwise compute."""
-        nodes = (self.nodes[key] for key in keys if key in self.nodes)
+        vertices = (self.vertices[key] for key in keys if key in self.vertices)
         return [
-            node
-            for node in nodes
-            if node.record and node.has_ended and node.can_be_stored
-            if not node.is_covered and not node.is_exposed
+            vertex
+            for vertex in vertices
+            if vertex.record and vertex.has_ended and vertex.can_be_stored
+            if not vertex.is_covered and not vertex.is_exposed
         ]
 
     def update_summary(self) -> None:
@@ -263,9 +267,9 @@ class SavedWork:
         del self._lines[: len(lines)], self.space.unneeded[: len(unneeded)]
 
 
-def _inherited_debt(node: Vertex) -> float:
-    return sum(dependency.debt / max(dependency.dependents, 1) for dependency in node.dependencies)
+def _inherited_debt(vertex: Vertex) -> float:
+    return sum(dependency.debt / max(dependency.dependents, 1) for dependency in vertex.dependencies)
 
 
-def _follows_draw(node: Vertex) -> bool:
-    return any(dependency.has_unsaved_draw for dependency in node.dependencies)
+def _follows_draw(vertex: Vertex) -> bool:
+    return any(dependency.has_unsaved_draw for dependency in vertex.dependencies)

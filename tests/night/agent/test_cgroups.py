@@ -2,7 +2,7 @@
 
 import pytest
 
-from dask_oarnight.night.common import cgroups
+from dask_oarnight.night.inspection import cgroups
 
 VERSION_1 = {
     "own": "4:memory:/job/step\n2:cpu,cpuacct:/job/step\n0::/\n",

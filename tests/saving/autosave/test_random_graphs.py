@@ -42,15 +42,15 @@ def graphs(draw):
 
 
 def build(shape):
-    nodes, used = [], set()
+    vertices, used = [], set()
     for number, (kind, size, before) in enumerate(shape):
         if kind == "library" and before:
-            nodes.append(delayed(tuple)(nodes[before[0]]))
+            vertices.append(delayed(tuple)(vertices[before[0]]))
             used.add(before[0])
         else:
-            nodes.append(delayed(step)(kind, number, size, *(nodes[own] for own in before)))
+            vertices.append(delayed(step)(kind, number, size, *(vertices[own] for own in before)))
             used.update(before)
-    return [node for number, node in enumerate(nodes) if number not in used]
+    return [vertex for number, vertex in enumerate(vertices) if number not in used]
 
 
 def harm(kind, directory, choice):

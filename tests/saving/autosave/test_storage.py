@@ -152,16 +152,16 @@ def test_a_journal_write_that_fails_loses_nothing(run, monkeypatch):
     assert night.ran.total() == 1
 
 
-def test_planning_changes_no_node_that_the_ledger_has(run):
+def test_planning_changes_no_vertex_that_the_ledger_has(run):
     night, graph = Night(run), {"a": Task("a", abs, -1)}
     night.get(graph, "a")
     run.next()
     night = Night(run)
     plan = night.planner.plan(graph, {"a"}, {})
-    (node,) = plan.nodes
-    assert (node.record, node.version, node.given, node.is_wanted) == (None, None, None, False)
+    (vertex,) = plan.vertices
+    assert (vertex.record, vertex.version, vertex.given, vertex.is_wanted) == (None, None, None, False)
     night.ledger.settle(plan)
-    assert all((node.record, node.version, node.is_loaded, node.is_wanted))
+    assert all((vertex.record, vertex.version, vertex.is_loaded, vertex.is_wanted))
 
 
 def observed_graph():

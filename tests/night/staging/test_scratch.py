@@ -7,7 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from dask_oarnight.night.common.staging import Staging, is_named, unmatched_notes
+from dask_oarnight.night.staging.copies import CopyList
+from dask_oarnight.night.staging.patterns import is_named, unmatched_notes
+from dask_oarnight.night.staging.scratch import Staging
 
 TOP = {"a.csv", ".hidden", "run[1].txt", "é 'x' $y.json"}
 OUT = {"out/b.csv", "out/.c.csv", "out/deep/d.txt"}
@@ -33,7 +35,7 @@ def staging_of(scratch, node="gros-1"):
     placement = SimpleNamespace(
         target=lambda home, relative, _: home / relative, is_superseded=lambda *_: False
     )
-    return Staging(scratch, node, placement)
+    return Staging(scratch, node, placement, CopyList(scratch.parent / "copies", 1, node, scratch.parent))
 
 
 def contents(folder):
@@ -89,8 +91,7 @@ def test_files_come_home_without_their_inputs_and_overwrite_nothing(scratch, hom
     if not hard_links:
         monkeypatch.setattr(os, "link", refuse)
         monkeypatch.setattr(shutil, "copystat", refuse)
-    (note,) = staging.bring_home(["a.csv", "data", "data/*"], home).notes
-    assert "overwrites nothing" in note
+    assert not staging.bring_home(["a.csv", "data", "data/*"], home).failures
     assert not staging_of(scratch, "gros-1.nancy").bring_home(["a.csv"], home).failures
     assert contents(home) == {
         "data/in.txt": "input",
@@ -146,18 +147,3 @@ def test_half_an_input_does_not_come_home(tmp_path, home, monkeypatch):
         staging.bring_in([__file__])
     staging.bring_home(["."], home)
     assert contents(home) == {}
-
-
-def test_a_piece_that_a_lost_node_and_its_stand_in_both_wrote_counts_once(tmp_path, home):
-    for node in ("gros-1", "gros-2"):
-        (out := tmp_path / node / "out").mkdir(parents=True)
-        for name, content in {"part.0.csv": "same", "part.1.csv": node, "count.txt": "5"}.items():
-            (out / name).write_text(content)
-        staging_of(out.parent, node).bring_home(["out"], home)
-    assert contents(home / "out") == {
-        "part.0.csv": "same",
-        "part.1.csv": "gros-1",
-        "part.1.gros-2.csv": "gros-2",
-        "count.txt": "5",
-        "count.gros-2.txt": "5",
-    }

@@ -4,7 +4,6 @@ A folder that is new goes straight to its name. Otherwise the nodes fill one bes
 supervisor, which alone can see the whole, merges the two unless they would mix.
 """
 
-import filecmp
 import hashlib
 import os
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+from dask_oarnight.night.staging.twins import holds_all_of
 from dask_oarnight.runs import files, placing
 from dask_oarnight.runs.folder import RunFolder
 
@@ -50,12 +50,12 @@ class Placement:
         return self._folder.history().attempt(self._attempt).start or 0
 
     def is_superseded(self, target: Path, new: Path) -> bool:
-        """An earlier attempt's copy of a file, or its version of a table's piece, would count twice."""
+        """Whether an earlier attempt's copy goes at once, so that the disk need not hold both."""
         is_in_own_folder = any(map(target.is_relative_to, list(self._tops.values())))
         if self._attempt == 1 or not is_in_own_folder or not target.is_file():
             return False
-        is_same_thing = placing.is_piece(target.name) or filecmp.cmp(new, target, shallow=False)
-        return is_same_thing and target.stat().st_mtime < self._began
+        is_earlier = target.stat().st_mtime < self._began
+        return is_earlier and (placing.is_piece(target.name) or holds_all_of(new, target))
 
     def take_back(self) -> None:
         """Before the nodes deliver: what earlier attempts merged is judged again, with what comes now."""

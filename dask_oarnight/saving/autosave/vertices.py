@@ -90,7 +90,7 @@ def dependencies_first(
 
 
 class VertexTable:
-    """Turns graphs into nodes."""
+    """Turns graphs into vertices."""
 
     def __init__(self, digest_scattered: DigestScattered) -> None:
         self._digest_scattered = digest_scattered
@@ -102,9 +102,9 @@ class VertexTable:
     def add(
         self, graph: Mapping[Key, graphs.Spec], wanted: Collection[Key], order: Mapping[Key, int]
     ) -> dict[Key, Vertex]:
-        """The nodes that ``wanted`` needs. ``order`` is that in which the script listed its keys, if known."""
+        """The vertices that ``wanted`` needs. ``order`` is that in which the script listed its keys, if known."""
         describer = Describer(graphs.shuffle_ids(graph), self.classes)
-        nodes: dict[Key, Vertex] = {}
+        vertices: dict[Key, Vertex] = {}
         descriptions: dict[Key, Description] = {}
         unknown: list[Key] = []
 
@@ -113,7 +113,7 @@ class VertexTable:
                 return descriptions[key].dependencies
             known = self.by_key.get(key)
             if known and (known.given is not None or key not in graph):
-                nodes[key] = known
+                vertices[key] = known
             elif key in graph:
                 descriptions[key] = describer.describe(graph[key])
                 return descriptions[key].dependencies
@@ -123,41 +123,43 @@ class VertexTable:
 
         keys = list(dependencies_first(wanted, dependencies_of))
         if unknown:
-            nodes |= self._outside_nodes(unknown)
+            vertices |= self._outside_vertices(unknown)
         # Sets of keys have no steady order, and the numbering of identical tasks needs one.
-        shapes = {key: node.identity for key, node in nodes.items()}
+        shapes = {key: vertex.identity for key, vertex in vertices.items()}
         for key in keys if len(wanted) > 1 else ():
             if own := descriptions.get(key):
                 shapes[key] = digest_of(own.digest, [shapes[dependency] for dependency in own.dependencies])
         roots = sorted(wanted, key=lambda key: (shapes.get(key), order.get(key, 0), _position(key)))
-        for key in dependencies_first(roots, lambda key: () if key in nodes else dependencies_of(key)):
-            if key not in nodes:
+        for key in dependencies_first(roots, lambda key: () if key in vertices else dependencies_of(key)):
+            if key not in vertices:
                 own = descriptions[key]
-                nodes[key] = self._node(key, graph[key], own, tuple(map(nodes.__getitem__, own.dependencies)))
-        return nodes
+                vertices[key] = self._vertex(
+                    key, graph[key], own, tuple(map(vertices.__getitem__, own.dependencies))
+                )
+        return vertices
 
-    def _outside_nodes(self, keys: list[Key]) -> dict[Key, Vertex]:
-        digests, nodes = self._digest_scattered(keys), {}
+    def _outside_vertices(self, keys: list[Key]) -> dict[Key, Vertex]:
+        digests, vertices = self._digest_scattered(keys), {}
         for key in keys:
             refusal = None if key in digests else "it is data that cannot be hashed"
-            node = Vertex(key, None, Description(digests.get(key, ""), (), refusal=refusal), ())
-            node.identity = node.description.digest
-            node.version = node.fixed_version(node.lineage())
-            nodes[key] = self.by_key[key] = node
-        return nodes
+            vertex = Vertex(key, None, Description(digests.get(key, ""), (), refusal=refusal), ())
+            vertex.identity = vertex.description.digest
+            vertex.version = vertex.fixed_version(vertex.lineage())
+            vertices[key] = self.by_key[key] = vertex
+        return vertices
 
-    def _node(
+    def _vertex(
         self, key: Key, spec: graphs.Spec, own: Description, dependencies: tuple[Vertex, ...]
     ) -> Vertex:
         pruned = self.by_key.get(key)
         if pruned and pruned.description.digest == own.digest and pruned.dependencies == dependencies:
             return pruned
-        node = self.by_key[key] = Vertex(key, spec, own, dependencies)
-        node.identity = digest_of(own.digest, [dependency.identity for dependency in dependencies])
-        if not node.is_fixed:
-            self._occurrences[node.identity] += 1
-            node.spelling = node.identity
-            node.identity = digest_of(node.identity, self._occurrences[node.identity])
+        vertex = self.by_key[key] = Vertex(key, spec, own, dependencies)
+        vertex.identity = digest_of(own.digest, [dependency.identity for dependency in dependencies])
+        if not vertex.is_fixed:
+            self._occurrences[vertex.identity] += 1
+            vertex.spelling = vertex.identity
+            vertex.identity = digest_of(vertex.identity, self._occurrences[vertex.identity])
         if graphs.is_barrier(spec):
             # What a transfer returns says nothing of the rows that it sent.
             for transfer in dependencies:
@@ -165,8 +167,8 @@ class VertexTable:
                 for source in transfer.dependencies:
                     source.feeds_shuffle = True
         elif any(dependency.spec and graphs.is_barrier(dependency.spec) for dependency in dependencies):
-            node.may_vary = True  # The rows come in any order.
-        return node
+            vertex.may_vary = True  # The rows come in any order.
+        return vertex
 
 
 def _position(key: Key) -> str:

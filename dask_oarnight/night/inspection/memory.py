@@ -6,7 +6,7 @@ import signal
 from contextlib import suppress
 
 from dask_oarnight import text
-from dask_oarnight.night.common import cgroups
+from dask_oarnight.night.inspection import cgroups
 from dask_oarnight.processes import shell_status
 from dask_oarnight.runs import files
 

@@ -1,71 +1,23 @@
-"""Copies data to a node's scratch, and brings files home from it. It imports no Dask."""
+"""Copies data to a node's scratch, and brings files home from it."""
 
 import filecmp
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache
-from itertools import count, product
-from pathlib import Path, PurePath
+from itertools import count
+from pathlib import Path
 
 from dask_oarnight import text
 from dask_oarnight.freezing import view
-from dask_oarnight.night.common.placement import Placement
-from dask_oarnight.runs import files, placing
+from dask_oarnight.night.staging.copies import CopyList
+from dask_oarnight.night.staging.patterns import Pattern, compiled
+from dask_oarnight.night.staging.placement import Placement
+from dask_oarnight.runs import files
 
 _COPIES_AT_ONCE = 4
-
-
-class _Pattern:
-    """One of ``stage_out``. A folder that it names comes whole, and a name such as ``run[1]`` also means itself."""
-
-    def __init__(self, typed: str) -> None:
-        import bracex
-        from wcmatch import glob
-
-        def matcher(paths: Iterable[Sequence[str]]) -> Callable[[PurePath], bool]:
-            patterns = ["/".join(levels) for levels in paths]
-            return glob.compile(patterns, flags=glob.GLOBSTAR | glob.DOTGLOB, limit=0).match
-
-        spellings = map(_levels, {typed, *bracex.expand(typed, limit=0)})
-        wanted = {
-            path for levels in spellings for path in product(*({one, glob.escape(one)} for one in levels))
-        }
-        ways = {levels[:depth] for levels in wanted for depth in range(1, len(levels) + 1)}
-        self.names = matcher([*wanted, *((*levels, "**") for levels in wanted)])
-        self.passes = matcher(ways)
-        self.spells_out = matcher(way for way in ways if "**" not in way)
-
-
-_pattern = cache(_Pattern)
-
-
-def _levels(pattern: str) -> list[str]:
-    levels: list[str] = []
-    for part in PurePath(pattern).parts:
-        # "**.csv" is a common slip for "**/*.csv".
-        levels += ["**", part[1:]] if part.startswith("**") and part != "**" else [part]
-    if levels and (pattern.endswith("/") or levels[-1] == "**"):
-        levels.append("*")
-    return levels
-
-
-def is_named(relative_path: str | os.PathLike[str], patterns: Iterable[str]) -> bool:
-    """Whether ``stage_out=patterns`` would bring home a file at that path under scratch."""
-    return any(_pattern(typed).names(PurePath(relative_path)) for typed in patterns)
-
-
-def unmatched_notes(unmatched_by_node: Sequence[Sequence[str]]) -> list[str]:
-    """A pattern is worth a warning only if no node had a file for it."""
-    return [
-        f"stage_out: {pattern!r} matched no new file in any node's scratch. "
-        "Patterns start at current_run().scratch_directory; '**/' reaches into its folders."
-        for pattern in (unmatched_by_node[0] if unmatched_by_node else ())
-        if all(pattern in unmatched for unmatched in unmatched_by_node)
-    ]
 
 
 @dataclass
@@ -91,8 +43,8 @@ def _version(path: Path) -> tuple[int, ...]:
 class Staging:
     """One node's scratch: what was copied into it, and what has gone home."""
 
-    def __init__(self, scratch: Path, node: str, placement: Placement) -> None:
-        self._scratch, self._node, self._placement = scratch, node, placement
+    def __init__(self, scratch: Path, node: str, placement: Placement, copies: CopyList) -> None:
+        self._scratch, self._node, self._placement, self._copies = scratch, node, placement, copies
         self._inputs: dict[Path, tuple[int, ...]] = {}
         self._delivered: dict[Path, tuple[int, ...]] = {}
         self._matched: set[str] = set()
@@ -140,7 +92,7 @@ class Staging:
                 self._delivered[source] = due[source]
 
         # A file server's delay is paid for each file.
-        with ThreadPoolExecutor(_COPIES_AT_ONCE) as pool:
+        with self._copies.opened(due), ThreadPoolExecutor(_COPIES_AT_ONCE) as pool:
             list(pool.map(deliver, due))
         if delivery.failures:
             delivery.notes.append(
@@ -152,7 +104,7 @@ class Staging:
 
     def _due(self, patterns: Iterable[str], delivery: Delivery) -> Iterator[tuple[Path, tuple[int, ...]]]:
         for pattern in patterns:
-            for source in self._find(self._scratch, _pattern(pattern), delivery):
+            for source in self._find(self._scratch, compiled(pattern), delivery):
                 if self._arriving and source.is_relative_to(self._arriving):
                     continue
                 with self._noting_failure(source, delivery):
@@ -172,7 +124,7 @@ class Staging:
             delivery.failures.append(f"{source.relative_to(self._scratch)} ({error.strerror or error})")
             delivery.lacks_room |= files.is_lack_of_room(error)
 
-    def _find(self, folder: Path, pattern: _Pattern, delivery: Delivery) -> Iterator[Path]:
+    def _find(self, folder: Path, pattern: Pattern, delivery: Delivery) -> Iterator[Path]:
         """Files, empty folders, and the links that are not followed."""
         try:
             entries = {path: path.relative_to(self._scratch) for path in sorted(folder.iterdir())}
@@ -192,7 +144,7 @@ class Staging:
             elif path in named and (os.path.isfile(path) or os.path.islink(path)):
                 yield path
 
-    def _is_entered(self, path: Path, pattern: _Pattern) -> bool:
+    def _is_entered(self, path: Path, pattern: Pattern) -> bool:
         if not path.is_symlink():
             return path.is_dir()
         if not os.path.isdir(path):
@@ -221,22 +173,22 @@ class Staging:
                 shutil.copyfile(source, draft)
                 with suppress(OSError):  # Some file systems have no modes or dates to set.
                     shutil.copystat(source, draft)
-            if self._placement.is_superseded(target, draft):
-                os.replace(draft, target)
-                return []
-            for name in self._names(target):
-                if _publish(draft, name):
-                    break
-                # Dask runs a lost node's tasks again elsewhere, and a table's piece must not count twice.
-                may_be_a_twin = name != target or placing.is_piece(name.name)
-                if may_be_a_twin and name.is_file() and filecmp.cmp(draft, name, shallow=False):
-                    break
+            self._name(draft, source, target)
         finally:
             with view.suspended():
                 draft.unlink(missing_ok=True)
-        if name == target:
-            return []
-        return ["stage_out overwrites nothing: where a name was taken, the node's name was added to it."]
+        return []
+
+    def _name(self, draft: Path, source: Path, target: Path) -> None:
+        for name in self._names(target):
+            self._copies.add(source, draft, target, name)
+            if name == target and self._placement.is_superseded(target, draft):
+                os.replace(draft, target)
+                return
+            if _publish(draft, name):
+                return
+            if name != target and name.is_file() and filecmp.cmp(draft, name, shallow=False):
+                return
 
     def _deliver_link(self, source: Path, target: Path) -> list[str]:
         destination = os.readlink(source)

@@ -1,0 +1,1 @@
+"""``stage_in`` and ``stage_out``. It imports no Dask."""

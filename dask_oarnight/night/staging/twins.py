@@ -1,0 +1,150 @@
+"""Leaves one copy of each file that the run made twice.
+
+On one disk, a task that runs again writes over its first try. On two nodes' scratch it leaves twins, of which the first
+may be half a file. But each node may also have a file of its own under one name, such as a log, and those must all stay.
+So two nodes' files are twins only if one task, on each, ran from the file's birth to its last change.
+"""
+
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+from dask_oarnight import text
+from dask_oarnight.night.staging import copies
+from dask_oarnight.night.staging.copies import Copy
+from dask_oarnight.runs import files, placing
+from dask_oarnight.runs.folder import RunFolder
+from dask_oarnight.runs.history import History
+
+_BLOCK, _HEAD = 2**20, 2**12
+
+
+def holds_all_of(later: Path, earlier: Path) -> bool:
+    """Whether the earlier file is the later one, whole or cut short."""
+    with earlier.open("rb") as old, later.open("rb") as new:
+        return all(block == new.read(len(block)) for block in iter(lambda: old.read(_BLOCK), b""))
+
+
+class _Clash:
+    """The copies that are still as the run delivered them for one path, oldest first, and where each is."""
+
+    def __init__(self, target: Path, listed: list[Copy]) -> None:
+        self.target = target
+        names = {target, *(target.with_name(copy.name) for copy in listed)}
+        names |= {self._name_in(copy.attempt) for copy in listed}
+        found = {copies.identity(name): name for name in names}
+        delivered = {copy.identity: copy for copy in listed if copy.identity in found}
+        in_order = sorted(delivered.values(), key=lambda copy: (copy.attempt, copy.changed))
+        self.places = {copy: found[copy.identity] for copy in in_order}
+        self._heads: dict[Copy, bytes] = {}
+
+    def _name_in(self, attempt: int) -> Path:
+        return self.target.with_name(f"{self.target.stem}.attempt{attempt}{self.target.suffix}")
+
+    def _head(self, copy: Copy) -> bytes:
+        """Each node's log is compared with each other's."""
+        if copy not in self._heads:
+            with self.places[copy].open("rb") as file:
+                self._heads[copy] = file.read(_HEAD)
+        return self._heads[copy]
+
+    def holds_all_of(self, new: Copy, old: Copy) -> bool:
+        return self._head(new).startswith(self._head(old)) and holds_all_of(
+            self.places[new], self.places[old]
+        )
+
+    def are_alike(self, new: Copy, old: Copy) -> bool:
+        return placing.is_piece(self.target.name) or self.holds_all_of(new, old)
+
+    def give_name(self) -> None:
+        """Whoever opens the file by its own name gets the last attempt's, as on one disk."""
+        *_, last = self.places
+        for copy, place in self.places.items():
+            is_outdated = place == self.target and copy.attempt < last.attempt
+            if is_outdated and not os.path.lexists(self._name_in(copy.attempt)):
+                self.places[copy] = place.rename(self._name_in(copy.attempt))
+        if not os.path.lexists(self.target):
+            self.places[last] = self.places[last].rename(self.target)
+
+
+class Twins:
+    """The supervisor's. It judges the copies of all attempts, since a job may be killed before it has judged its own."""
+
+    def __init__(self, folder: RunFolder, home: Path) -> None:
+        self._folder, self._home = folder, home
+        self._set_aside: list[str] = []
+        self._shared: list[str] = []
+
+    def settle(self) -> Iterator[str]:
+        """After the nodes have delivered. Yields what the user should know."""
+        for target, listed in self._clashes().items():
+            self._settle_one(_Clash(Path(target), listed))
+        if self._set_aside:
+            yield (
+                f"stage_out: work that was done again made these files twice: {text.some_of(self._set_aside, 5)}. "
+                f"The later version is home, and the earlier is in {self._folder.replaced}."
+            )
+        if self._shared:
+            yield (
+                "stage_out overwrites nothing: where a name was taken, that of a node or an attempt was added to it. "
+                f"That happened to {text.some_of(self._shared, 5)}."
+            )
+
+    def _clashes(self) -> dict[str, list[Copy]]:
+        directory, found = self._folder.copy_lists, defaultdict(list)
+        targets = {copy.target for copy in copies.read(directory) if copy.name != copy.target}
+        for copy in copies.read(directory) if targets else ():
+            if copy.target in targets:
+                found[copy.target].append(copy)
+        for parent in {os.path.dirname(target) for target in targets}:
+            files.see_new_files(Path(parent))
+        return found
+
+    def _settle_one(self, clash: _Clash) -> None:
+        for old in list(clash.places):
+            if heir := next(
+                (new for new in clash.places if new != old and self._replaces(new, old, clash)), None
+            ):
+                self._remove(old, heir, clash)
+        if clash.places:
+            clash.give_name()
+        if set(clash.places.values()) - {clash.target}:
+            self._shared.append(str(self._relative(clash.target)))
+
+    def _replaces(self, new: Copy, old: Copy, clash: _Clash) -> bool:
+        if new.attempt != old.attempt:
+            return new.attempt > old.attempt and clash.are_alike(new, old)
+        if new.node == old.node:
+            return new.changed >= old.changed
+        attempt = self._history.attempt(old.attempt)
+        if any(old.changed < restart.time < new.born for restart in attempt.restarts):
+            return True
+        # With no time of birth, two logs that one task added to last would pass for its own files.
+        is_whole_life_known = old.born and new.born
+        if set(old.makers).isdisjoint(new.makers) or not (is_whole_life_known or clash.are_alike(new, old)):
+            return False
+        if clash.holds_all_of(new, old) or clash.holds_all_of(old, new):
+            return clash.holds_all_of(new, old)
+        # A node that is cut off works on for a while, and may get to the file after its stand-in.
+        failed = {trouble.host for trouble in attempt.node_troubles}
+        return (old.node not in failed, old.changed) < (new.node not in failed, new.changed)
+
+    @cached_property
+    def _history(self) -> History:
+        return self._folder.history()
+
+    def _remove(self, old: Copy, heir: Copy, clash: _Clash) -> None:
+        if clash.holds_all_of(heir, old):
+            clash.places.pop(old).unlink()
+            return
+        relative = self._relative(clash.target)
+        aside = self._folder.replaced / f"{old.attempt}-{old.node}" / relative
+        aside.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(clash.places.pop(old), aside)
+        self._set_aside.append(str(relative))
+
+    def _relative(self, target: Path) -> Path:
+        return target.relative_to(self._home if target.is_relative_to(self._home) else "/")
