@@ -48,11 +48,17 @@ def pytest_itemcollected(item):
         item.add_marker("starts_commands")
 
 
+def _leave_out(marker, config, items):
+    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
+    items[:] = [item for item in items if not item.get_closest_marker(marker)]
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     if not os.path.exists("/dev/nvidiactl"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
-        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+        _leave_out("gpu", config, items)
+    if not (config.option.file_or_dir or config.option.markexpr or config.option.keyword):
+        _leave_out("long", config, items)
     shard, shards = map(int, config.getoption("shard").split("/"))
     items[:] = items[shard - 1 :: shards]
 

@@ -10,6 +10,7 @@ from support.site import until
 from dask_oarnight.transport import tls
 
 
+@pytest.mark.long
 @pytest.mark.meets_dependencies
 def test_scaling_adapting_and_attaching_again(local):
     script = """
@@ -171,6 +172,7 @@ def test_what_a_site_and_a_dask_jobqueue_script_bring_along(local, tmp_path, arg
     assert (f"blocked.{run}" in warnings) == bool(local.lines(f"blocked.{run}/kept.txt")) == bool(arguments)
 
 
+@pytest.mark.long
 def test_a_bare_client_a_slow_import_and_a_node_that_is_told_to_end(local):
     local.configure("distributed: {worker: {preload: [slow], multiprocessing-method: spawn}}")
     local.write("slow.py", "import time\ntime.sleep(1.5)")
@@ -278,6 +280,7 @@ def test_a_scheduler_that_cannot_start_says_why(local):
         assert "Address already in use" in local.finish(run, "FAILED")["reason"]
 
 
+@pytest.mark.long
 def test_the_users_own_certificate_and_what_cannot_be_saved_or_called_back(local):
     local.write("own.pem", tls.new_certificate("own"))
     script = """

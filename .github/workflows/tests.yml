@@ -24,7 +24,7 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: pip install uv && uv pip install --system --resolution ${{ matrix.resolution }} -e ".[test]"
-      - run: pytest -n 4
+      - run: pytest -n 4 tests
 
   lint:
     runs-on: ubuntu-latest

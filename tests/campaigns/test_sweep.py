@@ -88,6 +88,7 @@ def test_a_script_has_no_failed_commands_to_retry(local):
     assert "not a sweep" in local.oarnight("resume", "--failed", run, code=2).stderr
 
 
+@pytest.mark.long
 def test_the_stop_reaches_children_and_only_unfinished_commands_run_again(local):
     local.write(
         "child.sh",

@@ -180,6 +180,7 @@ def test_listing_filtering_cancelling_and_cleaning(local):
     assert [run.id for run in local.runs()] == [first]
 
 
+@pytest.mark.long
 def test_watch_counts_down_then_shows_progress_and_logs_follow(local):
     script = """
         from distributed import Client

@@ -197,6 +197,7 @@ def test_a_value_finds_its_module_after_the_project_is_gone(notebook):
     assert (run.result().sides, sys.path) == (4, before)
 
 
+@pytest.mark.long
 def test_two_nights_with_real_processes(local):
     """With checkpointed, autosave, an update, the nodes, and a second stage that takes the value."""
     local.write("model.py", "def finish(total): raise KeyError('on purpose')")

@@ -94,6 +94,7 @@ def test_code_is_frozen_and_data_is_not(local):
     assert (local.directory / "data/table.csv").exists()
 
 
+@pytest.mark.long
 def test_a_module_an_editable_project_and_two_versions_waiting(local, tmp_path):
     packages = tmp_path / "site-packages"
     (info := packages / "mine-1.0.dist-info").mkdir(parents=True)

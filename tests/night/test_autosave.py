@@ -115,12 +115,14 @@ def test_a_second_attempt_runs_only_what_it_must_and_says_why(local):
         assert "Not reused: brittle (1): its saved value cannot be loaded (no longer loads)." in account
 
 
+@pytest.mark.long
 def test_random_scripts_give_what_an_uninterrupted_run_could(local):
     faults, reused = resuming.try_seeds(local, list(range(30)))
     assert faults == {}
     assert reused > 30
 
 
+@pytest.mark.long
 def test_links_to_what_the_script_has_removed_keep_to_the_budget_and_are_counted(local):
     source = """
         import os, pathlib, threading
@@ -144,6 +146,7 @@ def test_links_to_what_the_script_has_removed_keep_to_the_budget_and_are_counted
     assert 0 < held <= local.folder(run).autosave_summary(1).disk <= 10**7
 
 
+@pytest.mark.long
 def test_results_that_no_attempt_can_reuse_are_no_progress_and_new_code_deletes_none(local):
     source = """
         import random, threading

@@ -28,6 +28,7 @@ def test_a_task_that_outgrows_its_memory(local):
     assert re.search(r"Peak memory.*\s+local-1 [\d.]+ MB of 400.0 MB", local.folder(run).report.read_text())
 
 
+@pytest.mark.long
 def test_a_worker_that_stays_paused_is_replaced_and_nothing_is_done_twice(local):
     source = """
         import sys, time
@@ -76,6 +77,7 @@ def test_a_prologue_that_only_tests_things_raises_no_alarm(local):
     assert local.finish(local.submit("", *flags))["warnings"] == []
 
 
+@pytest.mark.long
 def test_output_and_work_elsewhere_are_no_stall(local):
     source = """
         import os, time
@@ -96,6 +98,7 @@ def test_output_and_work_elsewhere_are_no_stall(local):
     assert local.finish(local.submit(source, "--cores", 1, "--stall-warning", "2s"))["warnings"] == []
 
 
+@pytest.mark.long
 def test_a_stall_is_not_told_to_book_longer(local):
     source = "import time\nfrom distributed import Client\nClient().submit(time.sleep, 600).result()"
     run = local.submit(

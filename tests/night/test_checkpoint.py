@@ -19,6 +19,7 @@ def test_outside_a_run_it_just_calls():
         checkpointed(lambda: (yield))
 
 
+@pytest.mark.long
 @pytest.mark.meets_dependencies
 def test_every_way_of_calling_is_reused_by_the_next_attempt(local):
     local.write(
@@ -94,6 +95,7 @@ def test_every_way_of_calling_is_reused_by_the_next_attempt(local):
     assert f'<td class="number">{first["saved"]}</td>' in local.folder(run).report.read_text()
 
 
+@pytest.mark.long
 def test_what_is_reused_and_what_is_computed_again_across_real_processes(local):
     script = """
         import json, multiprocessing, threading
@@ -214,6 +216,7 @@ def test_a_run_stops_after_an_attempt_that_saved_nothing_new(local):
     assert "saved nothing new" in status["reason"]
 
 
+@pytest.mark.long
 def test_a_script_that_saves_nothing_uses_its_attempts_and_no_more(local):
     script = """
         import threading

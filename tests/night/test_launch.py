@@ -26,6 +26,7 @@ def test_a_failed_script_ends_the_job_whatever_it_leaves_running(local):
     until(lambda: not psutil.pid_exists(int(local.await_file("orphan"))))
 
 
+@pytest.mark.long
 def test_runs_that_share_a_folder_start_their_scripts_in_different_seconds(local):
     script = "import gate, time\ngate.tally('starts', int(time.time()))\ngate.wait_for('both')"
     local.leave_out_dask()

@@ -19,6 +19,7 @@ def held(site, times):
     until(lambda: len(told(site, "hold")) == times, what=site.account)
 
 
+@pytest.mark.long
 @pytest.mark.meets_dependencies
 def test_a_hang_is_named_a_busy_task_is_not_and_task_timeout_ends_even_compiled_code(local):
     script = """
@@ -61,6 +62,7 @@ def test_a_hang_is_named_a_busy_task_is_not_and_task_timeout_ends_even_compiled_
     assert [warning.split()[0] for warning in warnings] == ["No", "Nothing", "task_timeout"]
 
 
+@pytest.mark.long
 def test_holds_follow_each_other_until_the_code_is_right_and_freeze_outlasts_edits(local):
     local.stand_in("sendmail", f"cat >>{local.directory}/mail")
     local.write("helper.py", "VALUE = 'first'")
@@ -123,6 +125,7 @@ def test_holds_follow_each_other_until_the_code_is_right_and_freeze_outlasts_edi
     assert (status["status"], status["held_until"], len(status["attempts"])) == ("CANCELLED", None, 1)
 
 
+@pytest.mark.long
 def test_a_sweep_reads_frozen_files_times_commands_out_and_fails_when_its_hold_is_over(local):
     local.write("my params.ini", "booked\n")
     commands = (

@@ -185,6 +185,7 @@ def test_fire_and_forget_is_waited_for_and_other_tasks_are_named(local):
     assert dropped.startswith("The script left tasks unfinished: 1 of forgotten (forgotten-1).")
 
 
+@pytest.mark.long
 def test_fire_and_forget_that_the_window_cuts_short_is_not_complete(local):
     source = """
         import time

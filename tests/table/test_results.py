@@ -247,6 +247,7 @@ def test_the_common_options_come_first_in_the_help(site):
     assert places == sorted(places)
 
 
+@pytest.mark.long
 def test_a_real_night_records_at_once_names_its_commit_and_is_read_without_its_libraries(local):
     python = local.leave_out_dask()
     local.write("model.py", "class Model:\n    pass")

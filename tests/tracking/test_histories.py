@@ -284,6 +284,7 @@ def drive(simulated, monkeypatch):
     return drive
 
 
+@pytest.mark.long
 def test_500_histories(drive):
     drive()
 

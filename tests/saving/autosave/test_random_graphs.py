@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import dask
+import pytest
 from dask import delayed
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
@@ -82,6 +83,7 @@ HARMS = st.lists(
 )
 
 
+@pytest.mark.long
 @settings(max_examples=150, deadline=None, derandomize=True, phases=[Phase.generate])
 @given(graphs(), st.lists(st.tuples(ATTEMPT, st.booleans(), HARMS), min_size=1, max_size=3))
 def test_the_answer_is_one_that_an_uninterrupted_run_could_give(tmp_path_factory, shape, attempts):
