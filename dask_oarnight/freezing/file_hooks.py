@@ -25,11 +25,14 @@ Call = Callable[..., Any]
 Rule = Callable[..., Call | None]
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_ANEW = os.O_TRUNC | os.O_EXCL
 # They list each folder of sys.path, which says nothing of what a task computes.
 _SEARCH_FOR_PACKAGES = ("importlib.metadata", "importlib_metadata", "pkg_resources")
 _KEEP_THE_ORIGINALS = ("posix", "_io", __name__)
 # Classes that took their own reference to a function as they were imported, in some versions of Python.
 _HOLDERS = (("pathlib", "_NormalAccessor"), ("glob", "_StringGlobber"))
+# Each is told of a path that is about to be written anew (true), or appended to (false).
+write_listeners: list[Callable[[str, bool], None]] = []
 
 
 class Wrapper:
@@ -119,6 +122,8 @@ def _open(seen: View, function: Call, file: Any, mode: str = "r", *more: Any, **
         return None
     if not set(mode).isdisjoint("wax+"):
         _before_write(seen, _text(file), is_new="x" in mode)
+        if "r" not in mode:
+            _tell_listeners(_text(file), is_anew="a" not in mode)
         return None
     opener = _read(seen, _descriptor, file)
     # With an opener, the file keeps the name that the caller gave.
@@ -131,7 +136,10 @@ _descriptor = os.open
 def _os_open(seen: View, function: Call, path: Any, flags: int, *_: Any, **options: Any) -> Call | None:
     if not flags & _WRITING:
         return _read(seen, function, path, options.get("dir_fd"))
-    _before_write(seen, _text(path, options.get("dir_fd")), is_new=bool(flags & os.O_EXCL))
+    text = _text(path, options.get("dir_fd"))
+    _before_write(seen, text, is_new=bool(flags & os.O_EXCL))
+    if flags & (_ANEW | os.O_APPEND):
+        _tell_listeners(text, is_anew=bool(flags & _ANEW))
     return None
 
 
@@ -150,7 +158,14 @@ def _put(seen: View, function: Call, src: Any, dst: Any, *_: Any, **options: Any
         source = _text(src, options.get("src_dir_fd"))
         _before_change(seen, source, takes_folders=True, is_draft=True)
         is_folder = os.path.isdir(source)
-    _before_change(seen, _text(dst, options.get("dst_dir_fd", options.get("dir_fd"))), is_folder)
+    target = _text(dst, options.get("dst_dir_fd", options.get("dir_fd")))
+    _before_change(seen, target, is_folder)
+    _tell_listeners(target, is_anew=True)
+
+
+def _tell_listeners(path: str, is_anew: bool) -> None:
+    for listener in write_listeners:
+        listener(path, is_anew)
 
 
 def _make_folder(

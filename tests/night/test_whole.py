@@ -77,7 +77,7 @@ def test_a_task_that_runs_again_on_another_node_leaves_one_file(local, fault):
 
         def draw():
             is_first = not os.path.exists("tried")
-            (current_run().scratch_directory / "draw.txt").write_text("first" if is_first else "second")
+            (current_run().scratch_directory / "draw.txt").write_text("first\\n" if is_first else "second\\n")
             gate.mark("tried")
             if is_first:
                 {fault}
@@ -89,9 +89,9 @@ def test_a_task_that_runs_again_on_another_node_leaves_one_file(local, fault):
     run = local.submit(source, "--nodes", 2, "--cores", 1, "--stage-out", "*.txt")
     local.finish(run)
     found = {path.name: path.read_text() for path in local.directory.glob("*.txt")}
-    assert found.pop("draw.txt") == "second"
+    assert found.pop("draw.txt") == "second\n"
     assert sorted(found.values()) == ["local-1\n", "local-2\n"]
-    assert (local.folder(run).replaced / "1-local-1/draw.txt").read_text() == "first"
+    assert (local.folder(run).replaced / "1-local-1/draw.txt").read_text() == "first\n"
 
 
 def test_a_file_that_cannot_come_home_fails_the_run_and_its_follower_waits(local):

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dask_oarnight.night.staging import task_times
+from dask_oarnight.night.staging import task_log
 from dask_oarnight.runs import files
 
 # From <linux/stat.h> and <fcntl.h>: Python has no call for a file's time of birth.
@@ -32,8 +32,7 @@ class Copy(NamedTuple):
     # 0 where the file system does not keep it.
     born: float
     changed: float
-    # The tasks that may have made it.
-    makers: tuple[int, ...]
+    makers: task_log.Makers
 
     @property
     def identity(self) -> Identity:
@@ -56,10 +55,10 @@ class CopyList:
         self._descriptor: int | None = None
         self._lock = threading.Lock()
         self._worker_directory = worker_directory
-        self._origins: dict[Path, tuple[float, float, tuple[int, ...]]] = {}
+        self._origins: dict[Path, tuple[float, float, task_log.Makers]] = {}
 
     @contextmanager
-    def opened(self, sources: Iterable[Path]) -> Iterator[None]:
+    def opened(self, scratch: Path, sources: Iterable[Path]) -> Iterator[None]:
         """For one delivery of those files. Closing the list is what makes NFS show it to other hosts."""
         dates = {}
         for source in sources:
@@ -67,9 +66,10 @@ class CopyList:
                 born = _birth(source)
                 # A copy may be given an older date.
                 dates[source] = born, max(born, source.stat().st_mtime)
-        lives = {path: task_times.Life(born or changed, changed) for path, (born, changed) in dates.items()}
-        makers = task_times.makers(self._worker_directory, lives)
-        self._origins = {path: (*dates[path], tuple(makers.get(path, ()))) for path in dates}
+        names = {source: str(source.relative_to(scratch)) for source in dates}
+        lives = {names[source]: task_log.Life(born or last, last) for source, (born, last) in dates.items()}
+        makers = task_log.makers(self._worker_directory, lives) if lives else {}
+        self._origins = {source: (*dates[source], makers[name]) for source, name in names.items()}
         try:
             yield
         finally:
@@ -81,7 +81,7 @@ class CopyList:
     def add(self, source: Path, draft: Path, target: Path, name: Path) -> None:
         """Before the draft is given that name, so that a kill leaves no copy unlisted."""
         made = draft.stat()
-        origin = self._origins.get(source, (0, 0, ()))
+        origin = self._origins.get(source, (0, 0, task_log.Makers()))
         copy = Copy(self._attempt, self._node, str(target), name.name, made.st_ino, made.st_mtime_ns, *origin)
         try:
             # A line that a full disk cut short must not spoil the next.
@@ -108,7 +108,7 @@ def read(directory: Path) -> Iterator[Copy]:
             for line in lines:
                 with suppress(ValueError):  # It is empty, or was cut short.
                     copy = Copy(*json.loads(line))
-                    yield copy._replace(makers=tuple(copy.makers))
+                    yield copy._replace(makers=task_log.Makers(*map(tuple, copy.makers)))
 
 
 @cache

@@ -92,7 +92,7 @@ class Staging:
                 self._delivered[source] = due[source]
 
         # A file server's delay is paid for each file.
-        with self._copies.opened(due), ThreadPoolExecutor(_COPIES_AT_ONCE) as pool:
+        with self._copies.opened(self._scratch, due), ThreadPoolExecutor(_COPIES_AT_ONCE) as pool:
             list(pool.map(deliver, due))
         if delivery.failures:
             delivery.notes.append(

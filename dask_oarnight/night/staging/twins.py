@@ -2,7 +2,7 @@
 
 On one disk, a task that runs again writes over its first try. On two nodes' scratch it leaves twins, of which the first
 may be half a file. But each node may also have a file of its own under one name, such as a log, and those must all stay.
-So two nodes' files are twins only if one task, on each, ran from the file's birth to its last change.
+In doubt, both stay.
 """
 
 import os
@@ -56,8 +56,22 @@ class _Clash:
             self.places[new], self.places[old]
         )
 
-    def are_alike(self, new: Copy, old: Copy) -> bool:
-        return placing.is_piece(self.target.name) or self.holds_all_of(new, old)
+    def is_version_of(self, new: Copy, old: Copy) -> bool:
+        """By what holds between attempts too."""
+        has_same_author = not set(old.makers.sure).isdisjoint(new.makers.sure)
+        return has_same_author or placing.is_piece(self.target.name) or self.holds_all_of(new, old)
+
+    def are_twins(self, new: Copy, old: Copy) -> bool:
+        """Within an attempt. The task that ran on both nodes may only have run beside those that wrote."""
+        if set(old.makers.possible).isdisjoint(new.makers.possible):
+            return False
+        return self.is_version_of(new, old) or not (self._may_be_a_log(old) or self._may_be_a_log(new))
+
+    def _may_be_a_log(self, copy: Copy) -> bool:
+        """Programs append unseen, and what they append is lines. With no time of birth, any file may be old."""
+        with self.places[copy].open("rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+            return not copy.born or file.read() in (b"\n", b"")
 
     def give_name(self) -> None:
         """Whoever opens the file by its own name gets the last attempt's, as on one disk."""
@@ -105,9 +119,8 @@ class Twins:
 
     def _settle_one(self, clash: _Clash) -> None:
         for old in list(clash.places):
-            if heir := next(
-                (new for new in clash.places if new != old and self._replaces(new, old, clash)), None
-            ):
+            others = (copy for copy in clash.places if copy != old)
+            if heir := next((new for new in others if self._replaces(new, old, clash)), None):
                 self._remove(old, heir, clash)
         if clash.places:
             clash.give_name()
@@ -116,15 +129,13 @@ class Twins:
 
     def _replaces(self, new: Copy, old: Copy, clash: _Clash) -> bool:
         if new.attempt != old.attempt:
-            return new.attempt > old.attempt and clash.are_alike(new, old)
+            return new.attempt > old.attempt and clash.is_version_of(new, old)
         if new.node == old.node:
             return new.changed >= old.changed
         attempt = self._history.attempt(old.attempt)
         if any(old.changed < restart.time < new.born for restart in attempt.restarts):
             return True
-        # With no time of birth, two logs that one task added to last would pass for its own files.
-        is_whole_life_known = old.born and new.born
-        if set(old.makers).isdisjoint(new.makers) or not (is_whole_life_known or clash.are_alike(new, old)):
+        if not clash.are_twins(new, old):
             return False
         if clash.holds_all_of(new, old) or clash.holds_all_of(old, new):
             return clash.holds_all_of(new, old)

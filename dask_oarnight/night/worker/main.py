@@ -6,19 +6,21 @@ import shutil
 import time
 from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from distributed import Worker
 from distributed.core import Status
 
 from dask_oarnight import dask_internals
+from dask_oarnight.freezing import file_hooks
 from dask_oarnight.gpus import in_worker
 from dask_oarnight.night import checkpoint
 from dask_oarnight.night.common import process, warning
 from dask_oarnight.night.context import session
 from dask_oarnight.night.inspection import stacks
 from dask_oarnight.night.inspection.task_table import TaskTable
-from dask_oarnight.night.staging.task_times import TaskTimes
+from dask_oarnight.night.staging.task_log import TaskLog
 from dask_oarnight.runs.files import private_opener
 from dask_oarnight.transport import clear_comm, messages
 
@@ -26,12 +28,20 @@ from dask_oarnight.transport import clear_comm, messages
 clear_comm.register()
 
 
-def _follow_tasks(worker: Worker, with_times: bool) -> None:
+def _current_task(worker: Worker) -> Any:
+    with suppress(AttributeError, KeyError):  # This thread runs no task.
+        return worker.get_current_task()
+    return None
+
+
+def _follow_tasks(worker: Worker, stages_out: bool) -> None:
     table = TaskTable(process.worker_directory(), str(worker.name))
     stacks.allow(table.stack_file)
-    followers: list[TaskTable | TaskTimes] = [table]
-    if with_times:
-        followers.append(TaskTimes(process.worker_directory(), str(worker.name)))
+    followers: list[TaskTable | TaskLog] = [table]
+    if stages_out:
+        log = TaskLog(process.worker_directory(), str(worker.name), os.environ[process.SCRATCH])
+        followers.append(log)
+        file_hooks.write_listeners.append(partial(log.note_write, partial(_current_task, worker)))
 
     def begin(key: Hashable) -> None:
         for follower in followers:
@@ -58,21 +68,16 @@ def dask_setup(worker: Worker) -> None:
     with suppress(ValueError):  # Another command may run its worker in a thread.
         warning.heed(own.plan.supervisor, own.folder.certificate)
     with suppress(OSError):  # Its tasks then go unnamed, and are not timed.
-        _follow_tasks(worker, with_times=bool(own.folder.request.stage_out))
+        _follow_tasks(worker, stages_out=bool(own.folder.request.stage_out))
     # TLS does not cover HTTP, and other users of the node share its loopback.
     dask_internals.stop_http(worker)
     process.hush_closed_connections()
-
-    def current_task() -> Any:
-        with suppress(AttributeError, KeyError):  # This thread runs no task.
-            return worker.get_current_task()
-        return None
 
     def live_owners() -> Collection[Hashable] | None:
         running = dask_internals.running_tasks(worker)
         return None if running is None else {None, *running}
 
-    own.current_owner, own.live_owners = current_task, live_owners
+    own.current_owner, own.live_owners = partial(_current_task, worker), live_owners
     own.is_listening = own.is_worker = True
     callbacks: list[asyncio.Future[None]] = []
 

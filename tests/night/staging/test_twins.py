@@ -11,7 +11,7 @@ from dask_oarnight.night.staging import copies
 from dask_oarnight.night.staging.copies import CopyList
 from dask_oarnight.night.staging.placement import Placement
 from dask_oarnight.night.staging.scratch import Staging
-from dask_oarnight.night.staging.task_times import TaskTimes
+from dask_oarnight.night.staging.task_log import TaskLog
 from dask_oarnight.night.staging.twins import Twins
 from dask_oarnight.runs.paths import RunPaths
 
@@ -49,14 +49,17 @@ class Night:
     def worker(self, node, is_new=False):
         if is_new or node not in self.workers:
             self.scratch(f"{node}-dask").mkdir(exist_ok=True)
-            self.workers[node] = TaskTimes(self.scratch(f"{node}-dask"), f"{node}-0")
+            self.workers[node] = TaskLog(self.scratch(f"{node}-dask"), f"{node}-0", str(self.scratch(node)))
         self.tick()
         return self.workers[node]
 
-    def append(self, node, name, content, task=None, ends=True):
+    def append(self, node, name, content, task=None, ends=True, seen=""):
+        """``seen`` holds the mode in which Python opened it, if it did."""
         if task:
             self.worker(node).begin(task)
         (path := self.scratch(node) / name).parent.mkdir(parents=True, exist_ok=True)
+        if seen:
+            self.worker(node).note_write(lambda: task, str(path), is_anew=seen == "w")
         with path.open("a") as file:
             file.write(content)
         if task and ends:
@@ -128,6 +131,35 @@ def test_each_nodes_own_file_stays_even_if_they_are_equal(night, steps):
     rows = {name: content.count("row") for name, content in night.settle().items()}
     assert rows == {"out/log": steps.count("a"), "out/log.b": steps.count("b")}
     assert ["That happened to out/log." in note for note in night.notes] == [True]
+
+
+@pytest.mark.parametrize(("ending", "seen"), [("\n", ""), ("\n", "a"), ("", "a")])
+def test_a_task_that_ran_again_beside_those_that_log_takes_no_row_with_it(night, ending, seen):
+    night.worker("a").begin("bystander")
+    night.append("a", "log", f"one{ending}", task="short", seen=seen)
+    night.append("b", "log", f"two{ending}", task="bystander", seen=seen)
+    night.deliver("a", "b")
+    assert night.settle() == {"log": f"one{ending}", "log.b": f"two{ending}"}
+
+
+@pytest.mark.parametrize("is_later_attempt", [False, True])
+@pytest.mark.parametrize(("seen", "task"), [("w", "same"), ("w", "other"), ("a", "same")])
+def test_lines_are_replaced_only_by_the_task_that_wrote_them_anew(night, is_later_attempt, seen, task):
+    night.append("a", "out/draw.csv", "1\n", task="same", seen=seen)
+    night.deliver("a")
+    if is_later_attempt:
+        night.next_attempt()
+    night.append("b", "out/draw.csv", "2\n", task=task, seen=seen)
+    night.deliver("b")
+    is_replaced = (seen, task) == ("w", "same")
+    assert sorted(night.settle().values()) == (["2\n"] if is_replaced else ["1\n", "2\n"])
+
+
+def test_a_file_that_a_task_wrote_twice_on_one_node_is_still_its_own(night):
+    for node in "aab":
+        night.append(node, "x", node, task="x")
+    night.deliver("a", "b")
+    assert night.settle() == {"x": "b"}
 
 
 def test_a_killed_task_makes_nothing_once_its_worker_is_replaced(night):
