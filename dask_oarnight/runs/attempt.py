@@ -112,6 +112,9 @@ class Attempt:
         was_deleted = conclusion.status is Status.CANCELLED
         if not self.verdict or (was_deleted and self.verdict.status is Status.INTERRUPTED):
             return conclusion
+        if self.verdict.cause == "stage_out" and self.verdict.status is Status.INTERRUPTED and not self.ended:
+            # The supervisor could not know what would cut the copying short.
+            return replace(self.verdict, reason=f"{self.verdict.reason} {conclusion.reason or ''}".strip())
         return self.verdict
 
     @property

@@ -144,6 +144,18 @@ def test_a_job_that_ends_during_stage_out_is_not_complete(local, victim, ending)
             process.kill()
 
 
+def test_a_warning_that_takes_a_node_during_stage_out_is_named(local):
+    local.leave_out_dask(["scheduler"])
+    run = local.submit("", "--stage-out", "*.txt", "--job-script-epilogue", "touch copying; sleep 30")
+    local.await_file("copying")
+    agent = agent_of(local, run, "local-1")
+    agent.parent().send_signal(signal.SIGUSR2)
+    for process in (agent, *agent.children(recursive=True)):
+        process.kill()
+    reason = local.finish(run, "INTERRUPTED")["reason"]
+    assert "local-1 was lost with its files. The job was told to stop (SIGUSR2)" in reason
+
+
 def test_a_sweep_does_again_the_commands_whose_files_were_lost_with_their_node(local):
     line = "echo $OARNIGHT_NODE >$OARNIGHT_SCRATCH/[a b].txt; echo $OARNIGHT_NODE >>ran; "
     line += "until [ $(wc -l <ran) -ge 2 ]; do sleep 0.05; done"

@@ -59,6 +59,20 @@ def test_the_last_attempt_is_followed_by_none():
     assert (history.status, next_step(history, 30)) == ("INTERRUPTED", Step.NOTHING)
 
 
+@pytest.mark.parametrize(
+    ("cause", "ended", "reason"),
+    [
+        ("stage_out", [], "Not whole. Pre-empted."),
+        ("stage_out", [ENDED], "Not whole."),
+        ("", [], "Not whole."),
+    ],
+)
+def test_what_killed_a_job_while_its_files_came_home_is_named(cause, ended, reason):
+    killed = events.Vanished(attempt=1, time=2, status=Status.INTERRUPTED, reason="Pre-empted.")
+    happened = [BOOKED, STARTED, verdict("INTERRUPTED", reason="Not whole.", cause=cause), killed, *ended]
+    assert History(happened, max_attempts=1).current.outcome.reason == reason
+
+
 def test_what_a_later_release_adds_is_ignored_and_kept(tmp_path):
     later = [BOOKED.to_json() | {"colour": "red"}, {"event": "moved", "attempt": 1, "time": 0, "to": [1]}]
     content = "".join(json.dumps(event) + "\n" for event in later)

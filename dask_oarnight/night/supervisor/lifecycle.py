@@ -361,6 +361,7 @@ class Supervisor:
     def warned(self, number: int) -> None:
         self._wind_up.may_pass_job_on = False
         if meant := self._clean_stop.hear_warning(number):
+            self._parts.stage_out.warning = meant.reason
             self.stop(meant.status, meant.reason)
 
     async def spares(self) -> bool:

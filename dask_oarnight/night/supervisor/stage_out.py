@@ -28,6 +28,8 @@ class StageOut:
         self._server, self._control_node = server, control_node
         self._placement = Placement(folder, number)
         self._errors: list[str] = []
+        # What the batch system has said, if it is taking the job away.
+        self.warning = ""
 
     def for_now(self, verdict: Ending) -> Ending:
         """What stands if the job is killed before ``conclude``."""
@@ -65,7 +67,8 @@ class StageOut:
             return Ending(Status.FAILED, f"{_LEAD}: {text.some_of(failures, 3)}.", cause="stage_out")
         if not in_time:
             return Ending(Status.TIMED_OUT, f"{_LEAD}: the window ended while {nodes} still copied.")
-        return Ending(Status.INTERRUPTED, f"{_LEAD}: {nodes} was lost with its files.", cause="stage_out")
+        reason = f"{_LEAD}: {nodes} was lost with its files. {self.warning}".strip()
+        return Ending(Status.INTERRUPTED, reason, cause="stage_out")
 
     def _settle(self) -> list[str]:
         # Twins first: their lists name the places that the nodes delivered to.
