@@ -116,9 +116,8 @@ class RunPaths:
     campaign = _Name("campaign")
     # For stage_out: a mark for each folder at the top of scratch, and the files that were put among others.
     placed = _Name("placed")
-    # Also for stage_out: what each node brought home, and the files that a second try replaced.
+    # Also for stage_out: what each node brought home.
     copy_lists = _Name("copies")
-    replaced = _Name("replaced")
     report = _Name("report.html")
     recorded = _Name("recorded")
     # A claim that ``change`` holds, and that a job waits for as it starts.

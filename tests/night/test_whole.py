@@ -91,7 +91,7 @@ def test_a_task_that_runs_again_on_another_node_leaves_one_file(local, fault):
     found = {path.name: path.read_text() for path in local.directory.glob("*.txt")}
     assert found.pop("draw.txt") == "second\n"
     assert sorted(found.values()) == ["local-1\n", "local-2\n"]
-    assert (local.folder(run).replaced / "1-local-1/draw.txt").read_text() == "first\n"
+    assert (local.directory / f"replaced.{run}/draw.txt.1-local-1").read_text() == "first\n"
 
 
 def test_a_file_that_cannot_come_home_fails_the_run_and_its_follower_waits(local):

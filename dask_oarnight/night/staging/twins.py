@@ -6,7 +6,6 @@ In doubt, both stay.
 """
 
 import os
-import shutil
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
@@ -98,8 +97,8 @@ class Twins:
             self._settle_one(_Clash(Path(target), listed))
         if self._set_aside:
             yield (
-                f"stage_out: work that was done again made these files twice: {text.some_of(self._set_aside, 5)}. "
-                f"The later version is home, and the earlier is in {self._folder.replaced}."
+                "stage_out: work that was done again made some files twice. The later versions have the names, "
+                f"and the earlier are kept as {text.some_of(self._set_aside, 3)}."
             )
         if self._shared:
             yield (
@@ -151,11 +150,14 @@ class Twins:
         if clash.holds_all_of(heir, old):
             clash.places.pop(old).unlink()
             return
-        relative = self._relative(clash.target)
-        aside = self._folder.replaced / f"{old.attempt}-{old.node}" / relative
+        place, label = clash.places.pop(old), f"{old.attempt}-{old.node}"
+        # By renaming, which needs no room. With another ending, no search for such files finds it.
+        aside = self._home / f"replaced.{self._folder.id}" / f"{self._relative(clash.target)}.{label}"
+        if place.stat().st_dev != self._home.stat().st_dev:
+            aside = place.with_name(f".{clash.target.name}.{label}")
         aside.parent.mkdir(parents=True, exist_ok=True)
-        shutil.move(clash.places.pop(old), aside)
-        self._set_aside.append(str(relative))
+        self._set_aside.append(os.path.relpath(place.rename(aside), self._home))
 
-    def _relative(self, target: Path) -> Path:
-        return target.relative_to(self._home if target.is_relative_to(self._home) else "/")
+    def _relative(self, path: Path) -> Path:
+        """A folder that is a link may lead out of the working directory."""
+        return path.relative_to(self._home if path.is_relative_to(self._home) else "/")

@@ -74,7 +74,7 @@ class Night:
 
     def settle(self):
         self.notes = list(Twins(self.folder, self.home).settle())
-        return contents(self.home)
+        return {name: content for name, content in contents(self.home).items() if "replaced" not in name}
 
 
 def contents(folder):
@@ -101,8 +101,8 @@ def test_the_second_try_takes_the_place_of_the_first(night, name, first, order):
     night.deliver(*order)
     assert night.settle() == {name: "whole"}
     is_kept = not "whole".startswith(first)
-    assert contents(night.folder.replaced) == ({f"1-a/{name}": first} if is_kept else {})
-    assert [f"twice: {name}." in note for note in night.notes] == [True] * is_kept
+    assert contents(night.home / "replaced.RUN") == ({f"{name}.1-a": first} if is_kept else {})
+    assert [f"kept as replaced.RUN/{name}.1-a." in note for note in night.notes] == [True] * is_kept
 
 
 @pytest.mark.parametrize("order", ["ab", "ba"])
@@ -113,6 +113,16 @@ def test_a_node_that_was_cut_off_may_finish_after_its_stand_in(night, order):
     night.append("a", "out/x", "cut off", task="x")
     night.deliver(*order)
     assert night.settle() == {"out/x": "stand-in", "out/only-here": "needed"}
+
+
+def test_on_another_disk_the_first_try_is_hidden_where_it_is(night, memory_path):
+    (night.home / "out").symlink_to(memory_path)
+    for node in "ab":
+        night.append(node, "out/x.npy", node, task="x")
+    night.deliver("a", "b")
+    night.settle()
+    is_other_disk = memory_path.stat().st_dev != night.home.stat().st_dev
+    assert contents(memory_path) == {"x.npy": "b"} | ({".x.npy.1-a": "a"} if is_other_disk else {})
 
 
 def test_the_last_of_three_tries_stands(night):
