@@ -173,3 +173,30 @@ def test_results_that_no_attempt_can_reuse_are_no_progress_and_new_code_deletes_
     receipt = local.oarnight("resume", "--update-code", "--keep-results", "--reservation", "tonight", run)
     assert "autosave freed its values" in receipt.stdout + receipt.stderr
     assert "are kept" not in receipt.stdout + receipt.stderr
+
+
+@pytest.mark.long
+def test_a_script_that_was_edited_during_an_attempt_is_none_of_that_attempts_work(local):
+    source = """
+        import gate
+        from distributed import Client
+        from dask_oarnight import current_run
+
+        def work(number):
+            gate.tally("ran", number)
+
+        client = Client()
+        client.gather(client.map(work, range(2)))
+        if current_run().attempt == 1:
+            gate.mark("worked")
+            gate.wait_for("edited")
+            current_run().interrupt("to be continued")
+    """
+    run = local.submit(source, "--cores", 1, "--autosave")
+    local.await_file("worked")
+    local.write("script.py", source + "    print('a new last line')")
+    local.write("edited")
+    local.finish(run, "INTERRUPTED")
+    local.oarnight("resume", "--update-code", "--reservation", "now", run)
+    local.finish(run)
+    assert sorted(local.lines("ran")) == ["0", "1"]

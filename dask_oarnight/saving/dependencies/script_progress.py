@@ -93,6 +93,8 @@ class ScriptProgress:
             return False
         if path == _OWN_ROOT != self._places.home:  # Each import lists it.
             return False
+        if path.endswith(".py") and view.booked_code(path):  # The user was at work during that attempt.
+            return False
         return date < self._started and self._past.is_during_an_attempt(date)
 
 
