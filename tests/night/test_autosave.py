@@ -1,5 +1,6 @@
 """``autosave`` with a real scheduler and workers."""
 
+import os
 import re
 
 import pytest
@@ -176,9 +177,11 @@ def test_results_that_no_attempt_can_reuse_are_no_progress_and_new_code_deletes_
 
 
 @pytest.mark.long
-def test_a_script_that_was_edited_during_an_attempt_is_none_of_that_attempts_work(local):
+def test_code_that_others_changed_during_an_attempt_is_none_of_that_attempts_work(local):
+    package = local.write("../site-packages/installed.py")
+    local.environment["PYTHONPATH"] = os.path.realpath(package.parent)
     source = """
-        import gate
+        import gate, installed
         from distributed import Client
         from dask_oarnight import current_run
 
@@ -195,6 +198,8 @@ def test_a_script_that_was_edited_during_an_attempt_is_none_of_that_attempts_wor
     run = local.submit(source, "--cores", 1, "--autosave")
     local.await_file("worked")
     local.write("script.py", source + "    print('a new last line')")
+    # As uv and conda do, for each environment that has the package.
+    os.link(package, package.parent.parent / "elsewhere.py")
     local.write("edited")
     local.finish(run, "INTERRUPTED")
     local.oarnight("resume", "--update-code", "--reservation", "now", run)

@@ -93,7 +93,8 @@ class ScriptProgress:
             return False
         if path == _OWN_ROOT != self._places.home:  # Each import lists it.
             return False
-        if path.endswith(".py") and view.booked_code(path):  # The user was at work during that attempt.
+        # Code gets a new date when the user edits it, or when uv or conda links it into another environment.
+        if view.is_installed(path) or (path.endswith(".py") and view.booked_code(path)):
             return False
         return date < self._started and self._past.is_during_an_attempt(date)
 
