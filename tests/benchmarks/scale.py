@@ -81,9 +81,10 @@ async def simulate(folder, ready):
         link.writer.close()
 
     agents = asyncio.gather(*(agent(node) for node in NODES if node not in DEAD))
-    while not isinstance(await scheduler.receive(), messages.Flush):
-        pass
-    scheduler.send(messages.Flushed())
+    for order, reply in ((messages.AwaitTasks, messages.TasksEnded), (messages.Flush, messages.Flushed)):
+        while not isinstance(await scheduler.receive(), order):
+            pass
+        scheduler.send(reply())
     await agents
 
 
