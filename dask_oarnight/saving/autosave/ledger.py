@@ -68,7 +68,7 @@ class SavedWork:
                 self.vertices[vertex.key] = vertex
             self._adopt_vertex(vertex)
         for vertex in reversed(plan.vertices):
-            if vertex.is_loaded and not (vertex.record and vertex.record.is_fragile):
+            if vertex.is_loaded:
                 self._cover(vertex)
         for name, cause in plan.misses:
             self.summary.count_not_reused(name, cause)
@@ -210,8 +210,7 @@ class SavedWork:
             self.space.keep(value)
         vertex.debt, vertex.has_unsaved_draw = 0.0, False
         self.summary.saved += 1
-        if not record.is_fragile:
-            self._cover(vertex)
+        self._cover(vertex)
 
     def _remember(self, vertex: Vertex, record: TaskRecord) -> None:
         vertex.record = record
@@ -221,7 +220,8 @@ class SavedWork:
         pending = [stored]
         while pending:
             vertex = pending.pop()
-            if vertex.is_covered:
+            # A task that edits a file may well run again, whatever is stored after it, and then needs its inputs.
+            if vertex.is_covered or (vertex.record and vertex.record.is_fragile):
                 continue
             vertex.is_covered = True
             for dependency in vertex.dependencies:

@@ -50,6 +50,22 @@ def test_a_value_is_deleted_once_what_follows_from_it_is_stored(run):
     assert 5 * MB < night.stored_bytes() < 6 * MB
 
 
+def write_into(path, block):
+    with open(path, "r+b") as file:
+        file.write(block[:1].tobytes())
+    return 1
+
+
+def test_a_value_is_kept_if_it_only_went_into_a_file_that_the_script_makes_anew(run):
+    path = run.home / "out.nc"
+    for expected in (1, 0):
+        path.write_text("a header")
+        night = Night(run, seconds=100)
+        delayed(abs)(delayed(write_into)(str(path), steps(0, 5 * MB))).compute(scheduler=night.get)
+        assert (night.ran["ones"], night.ran["write_into"]) == (expected, 1)
+        run.next()
+
+
 def test_small_values_share_a_file(run):
     night = Night(run, seconds=100)
     dask.compute(*(delayed(np.full)(1000, number) for number in range(200)), scheduler=night.get)
