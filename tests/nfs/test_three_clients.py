@@ -22,6 +22,14 @@ def read_rate():
     with open("rate.txt") as file:
         return file.read()
 
+def draw():
+    is_first = not os.path.exists("tried")
+    open("tried", "w").close()
+    (current_run().scratch_directory / "out").mkdir(exist_ok=True)
+    (current_run().scratch_directory / "out/draw").write_text("first" if is_first else "second")
+    if is_first:
+        raise OSError(5, "Input/output error")
+
 run = current_run()
 with Client() as client:
     client.wait_for_workers(2)
@@ -38,6 +46,7 @@ with Client() as client:
     print(json.dumps({"head": socket.gethostname(), "total": sum(squares)}))
     if run.attempt == 1:
         run.interrupt("half way")
+    client.submit(draw).result()
 """
 COUNTER = """
 from pathlib import Path
@@ -56,10 +65,12 @@ export PATH=/run/bin:{bin}:$PATH
 for host in frontend node-1 node-2; do on $host python {here}/counter.py & done; wait
 on frontend sh -c 'ls >/dev/null; cat count; echo'
 on frontend cp {here}/script.py .
-on frontend oarnight submit --backend oar --reservation now --walltime 20m --nodes 2 --max-attempts 2 script.py >/dev/null
+on frontend oarnight submit --backend oar --reservation now --walltime 20m --nodes 2 --max-attempts 2 \\
+    --stage-out out script.py >/dev/null
 on frontend timeout 600 oarnight logs -f last >/run/followed 2>/run/verdict || true
 on frontend oarnight status --json last >/run/status
 grep -q COMPLETED /run/verdict || {{ on frontend oarnight logs --all last; cat /run/verdict /run/status; exit 1; }}
+on frontend sh -ec 'test "$(cat out/*) $(cat replaced.*/out/*)" = "second first"'
 cat /run/status; grep '^{{' /run/followed
 on frontend sh -c 'ls .local/state/oarnight/runs/*/checkpoint | wc -l; wc -l </run/spool/count'
 """
@@ -79,6 +90,10 @@ def test_two_attempts_reuse_each_others_results_and_readers_miss_nothing(tmp_pat
     count, (status,), *printed, executions, jobs = map(json.loads, filter(None, result.stdout.splitlines()))
     assert count == {"n": 60}
     assert [attempt["status"] for attempt in status["attempts"]] == ["INTERRUPTED", "COMPLETED"]
-    assert [attempt["tasks"]["done"] for attempt in status["attempts"]] == [14, 20]
+    assert [attempt["tasks"]["done"] for attempt in status["attempts"]] == [14, 21]
     assert printed == [{"head": "node-1", "total": 285}, {"head": "node-2", "total": 2470}]
-    assert (status["warnings"], executions, jobs) == ([], 20, 2)
+    assert (executions, jobs) == (20, 2)
+    assert [("matched no new file" in words, "twice" in words) for words in status["warnings"]] == [
+        (True, False),
+        (False, True),
+    ]
