@@ -31,20 +31,18 @@ def ours(busy):
 
 
 def execo(busy):
-    from execo_g5k import availability
+    from execo_g5k import planning
 
     # These two would call Grid'5000's API.
-    availability.get_g5k_clusters = lambda *args, **kwargs: ["c"]
-    availability.get_cluster_site = lambda cluster: "site"
+    planning.get_g5k_clusters = lambda *args, **kwargs: ["c"]
+    planning.get_cluster_site = lambda cluster: "site"
 
     def described(booked):
         edges = [*(edge for booking in booked for edge in booking), END][1:]
         return {"busy": booked, "free": list(zip(edges[::2], edges[1::2], strict=True))}
 
     hosts = {"site": {"c": {f"c-{n}": described(booked) for n, booked in enumerate(busy)}}}
-    return lambda: availability.find_free_slot(
-        availability.compute_slots(hosts, WALLTIME), {"c": len(busy) // 2}
-    )[0]
+    return lambda: planning.find_free_slot(planning.compute_slots(hosts, WALLTIME), {"c": len(busy) // 2})[0]
 
 
 def main():
