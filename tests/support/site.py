@@ -33,7 +33,8 @@ def mark(name, content=""):
     os.rename(f".{name}.{os.getpid()}", name)
 
 def wait_for(name):
-    while not os.path.exists(name):
+    # An edit within a clock tick before a program starts passes for that program's, so the tick must be over.
+    while not os.path.exists(name) or time.time() < os.path.getctime(name) + 0.025:
         time.sleep(0.05)
 
 def node():
