@@ -2,26 +2,21 @@
 
 import json
 import os
-import struct
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dask_oarnight.night.staging import task_log
 from dask_oarnight.runs import files
-
-# From <linux/stat.h> and <fcntl.h>: Python has no call for a file's time of birth.
-_STATX_SIZE, _STATX_BTIME, _BTIME_OFFSET, _AT_FDCWD = 256, 0x800, 80, -100
 
 # It stays with a file that is renamed, and goes when the file is edited.
 Identity = tuple[int, int]
 
 
 class Copy(NamedTuple):
-    """``target`` is where the file belongs, and ``name`` one that was tried in that folder. Its times are from scratch."""
+    """``target`` is where the file belongs, and ``name`` one that was tried in that folder."""
 
     attempt: int
     node: str
@@ -29,7 +24,7 @@ class Copy(NamedTuple):
     name: str
     inode: int
     modified_ns: int
-    # 0 where the file system does not keep it.
+    # Its origin in scratch.
     born: float
     changed: float
     makers: task_log.Makers
@@ -55,21 +50,12 @@ class CopyList:
         self._descriptor: int | None = None
         self._lock = threading.Lock()
         self._worker_directory = worker_directory
-        self._origins: dict[Path, tuple[float, float, task_log.Makers]] = {}
+        self._origins: dict[Path, task_log.Origin] = {}
 
     @contextmanager
     def opened(self, scratch: Path, sources: Iterable[Path]) -> Iterator[None]:
         """For one delivery of those files. Closing the list is what makes NFS show it to other hosts."""
-        dates = {}
-        for source in sources:
-            with suppress(OSError):  # Copying it will say what is wrong.
-                born = _birth(source)
-                # A copy may be given an older date.
-                dates[source] = born, max(born, source.stat().st_mtime)
-        names = {source: str(source.relative_to(scratch)) for source in dates}
-        lives = {names[source]: task_log.Life(born or last, last) for source, (born, last) in dates.items()}
-        makers = task_log.makers(self._worker_directory, lives) if lives else {}
-        self._origins = {source: (*dates[source], makers[name]) for source, name in names.items()}
+        self._origins = task_log.origins(self._worker_directory, scratch, sources)
         try:
             yield
         finally:
@@ -81,7 +67,7 @@ class CopyList:
     def add(self, source: Path, draft: Path, target: Path, name: Path) -> None:
         """Before the draft is given that name, so that a kill leaves no copy unlisted."""
         made = draft.stat()
-        origin = self._origins.get(source, (0, 0, task_log.Makers()))
+        origin = self._origins.get(source, task_log.Origin())
         copy = Copy(self._attempt, self._node, str(target), name.name, made.st_ino, made.st_mtime_ns, *origin)
         try:
             # A line that a full disk cut short must not spoil the next.
@@ -109,21 +95,3 @@ def read(directory: Path) -> Iterator[Copy]:
                 with suppress(ValueError):  # It is empty, or was cut short.
                     copy = Copy(*json.loads(line))
                     yield copy._replace(makers=task_log.Makers(*map(tuple, copy.makers)))
-
-
-@cache
-def _statx() -> Any:
-    import ctypes
-
-    return getattr(ctypes.CDLL(None), "statx", None)
-
-
-def _birth(path: Path) -> float:
-    import ctypes
-
-    status = ctypes.create_string_buffer(_STATX_SIZE)
-    if not _statx() or _statx()(_AT_FDCWD, os.fsencode(path), 0, _STATX_BTIME, status):
-        return 0
-    (known,) = struct.unpack_from("I", status)
-    seconds, nanoseconds = struct.unpack_from("qI", status, _BTIME_OFFSET)
-    return float(seconds + nanoseconds / 1e9) if known & _STATX_BTIME else 0

@@ -8,28 +8,24 @@ import sys
 import time
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from enum import IntEnum
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _FILE = "task-log"
 # The kind; the worker or the path; the task; the time.
 _RECORD = struct.Struct("<BIId")
 # Linux dates files by CLOCK_REALTIME_COARSE, which lags by some milliseconds.
 _FILES_CLOCK = 5 if sys.platform == "linux" else time.CLOCK_REALTIME
+# From <linux/stat.h> and <fcntl.h>: Python has no call for a file's time of birth.
+_STATX_SIZE, _STATX_BTIME, _BTIME_OFFSET, _AT_FDCWD = 256, 0x800, 80, -100
 
 
 class _Kind(IntEnum):
     WORKER_STARTS, BEGINS, ENDS, WRITES_ANEW, APPENDS = range(5)
-
-
-class Life(NamedTuple):
-    """When a file was made, and last written."""
-
-    first: float
-    last: float
 
 
 class Makers(NamedTuple):
@@ -39,6 +35,15 @@ class Makers(NamedTuple):
     possible: tuple[int, ...] = ()
     # Of those, the ones that were seen to write it anew.
     sure: tuple[int, ...] = ()
+
+
+class Origin(NamedTuple):
+    """When a file in scratch was made and last written, and by whom."""
+
+    # 0 where the file system does not keep it.
+    born: float = 0
+    changed: float = 0
+    makers: Makers = Makers()
 
 
 def _number(name: Hashable) -> int:
@@ -73,10 +78,17 @@ class TaskLog:
             os.write(self._descriptor, _RECORD.pack(kind, subject, _number(key), moment))
 
 
-def makers(directory: Path, lives: Mapping[str, Life]) -> dict[str, Makers]:
-    """For files, by their paths under scratch."""
-    at_birth = _running_at(directory, {path: life.first for path, life in lives.items()})
-    at_the_end = _running_at(directory, {path: life.last for path, life in lives.items()})
+def origins(directory: Path, scratch: Path, paths: Iterable[Path]) -> dict[Path, Origin]:
+    """Of those files in scratch, by the log in that directory."""
+    dates = {}
+    for path in paths:
+        with suppress(OSError):  # Copying it will say what is wrong.
+            born = _birth(path)
+            # A copy may be given an older date.
+            dates[path] = born, max(born, path.stat().st_mtime)
+    if not dates:
+        return {}
+    running = _running_at(directory, {moment for both in dates.values() for moment in both})
     written, logs = defaultdict(set), set()
     for kind, subject, task, _ in _records(directory):
         if kind == _Kind.WRITES_ANEW:
@@ -84,20 +96,20 @@ def makers(directory: Path, lives: Mapping[str, Life]) -> dict[str, Makers]:
         elif kind == _Kind.APPENDS:
             logs.add(subject)
     found = {}
-    for path in lives:
-        number, possible = _number(path), set(at_birth[path]).intersection(at_the_end[path])
+    for path, (born, changed) in dates.items():
+        number = _number(str(path.relative_to(scratch)))
+        possible = set(running[born or changed]).intersection(running[changed])
         sure = possible & written[number]
         # A file that is appended to is a log, except for the task that started it anew.
-        found[path] = Makers(tuple(sure if number in logs else possible), tuple(sure))
+        found[path] = Origin(born, changed, Makers(tuple(sure if number in logs else possible), tuple(sure)))
     return found
 
 
-def _running_at(directory: Path, moments: Mapping[str, float]) -> dict[str, list[int]]:
-    paths = sorted(moments, key=moments.__getitem__)
-    in_order, found = [moments[path] for path in paths], defaultdict(list)
+def _running_at(directory: Path, moments: set[float]) -> dict[float, list[int]]:
+    in_order, found = sorted(moments), defaultdict(list)
     for task, began, ended in _runs(directory):
-        for path in paths[bisect_left(in_order, began) : bisect_right(in_order, ended)]:
-            found[path].append(task)
+        for moment in in_order[bisect_left(in_order, began) : bisect_right(in_order, ended)]:
+            found[moment].append(task)
     return found
 
 
@@ -119,3 +131,21 @@ def _records(directory: Path) -> Iterator[tuple[int, int, int, float]]:
     with suppress(FileNotFoundError), (directory / _FILE).open("rb") as file:  # No worker has started.
         while len(record := file.read(_RECORD.size)) == _RECORD.size:
             yield _RECORD.unpack(record)
+
+
+@cache
+def _statx() -> Any:
+    import ctypes
+
+    return getattr(ctypes.CDLL(None), "statx", None)
+
+
+def _birth(path: Path) -> float:
+    import ctypes
+
+    status = ctypes.create_string_buffer(_STATX_SIZE)
+    if not _statx() or _statx()(_AT_FDCWD, os.fsencode(path), 0, _STATX_BTIME, status):
+        return 0
+    (known,) = struct.unpack_from("I", status)
+    seconds, nanoseconds = struct.unpack_from("qI", status, _BTIME_OFFSET)
+    return float(seconds + nanoseconds / 1e9) if known & _STATX_BTIME else 0

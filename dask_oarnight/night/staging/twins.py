@@ -39,6 +39,7 @@ class _Clash:
         in_order = sorted(delivered.values(), key=lambda copy: (copy.attempt, copy.changed))
         self.places = {copy: found[copy.identity] for copy in in_order}
         self._heads: dict[Copy, bytes] = {}
+        self._compared: dict[tuple[Copy, Copy], bool] = {}
 
     def _name_in(self, attempt: int) -> Path:
         return self.target.with_name(f"{self.target.stem}.attempt{attempt}{self.target.suffix}")
@@ -51,9 +52,11 @@ class _Clash:
         return self._heads[copy]
 
     def holds_all_of(self, new: Copy, old: Copy) -> bool:
-        return self._head(new).startswith(self._head(old)) and holds_all_of(
-            self.places[new], self.places[old]
-        )
+        if not self._head(new).startswith(self._head(old)):
+            return False
+        if (new, old) not in self._compared:
+            self._compared[new, old] = holds_all_of(self.places[new], self.places[old])
+        return self._compared[new, old]
 
     def is_version_of(self, new: Copy, old: Copy) -> bool:
         """By what holds between attempts too."""

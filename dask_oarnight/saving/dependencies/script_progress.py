@@ -89,14 +89,16 @@ class ScriptProgress:
         self._seen = Seen(max([self._seen.newest, *dates]), self._seen.has_connected or bool(done.sockets))
 
     def _is_left_by_an_attempt(self, path: str, date: int) -> bool:
-        if not date or self._places.is_ignored(path) or path.startswith(self._places.code):
-            return False
-        if path == _OWN_ROOT != self._places.home:  # Each import lists it.
-            return False
-        # Code gets a new date when the user edits it, or when uv or conda links it into another environment.
-        if view.is_installed(path) or (path.endswith(".py") and view.booked_code(path)):
+        if not date or self._places.is_ignored(path) or self._is_code(path):
             return False
         return date < self._started and self._past.is_during_an_attempt(date)
+
+    def _is_code(self, path: str) -> bool:
+        """Code gets a new date when the user edits it, or when uv or conda links it into another environment."""
+        is_listed_by_imports = path == _OWN_ROOT != self._places.home
+        if is_listed_by_imports or path.startswith(self._places.code) or view.is_installed(path):
+            return True
+        return path.endswith(".py") and bool(view.booked_code(path))
 
 
 def _stays(path: str, done: Watch) -> bool:

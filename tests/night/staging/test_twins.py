@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from support.site import until
 
-from dask_oarnight.night.staging import copies
+from dask_oarnight.night.staging import task_log
 from dask_oarnight.night.staging.copies import CopyList
 from dask_oarnight.night.staging.placement import Placement
 from dask_oarnight.night.staging.scratch import Staging
@@ -191,7 +191,7 @@ def test_what_the_script_made_before_a_fix_gives_way(night):
 
 
 def test_without_times_of_birth_only_content_tells(night, monkeypatch):
-    monkeypatch.setattr(copies, "_birth", lambda _: 0)
+    monkeypatch.setattr(task_log, "_birth", lambda _: 0)
     for node, ending in (("a", ""), ("b", " and the rest")):
         night.append(node, "half", f"a start{ending}", task="half")
         night.append(node, "other", node, task="other")
