@@ -135,8 +135,7 @@ def wake(folder: RunFolder, hook_arguments: Sequence[str]) -> None:
             break
         time.sleep(1)
     for pause in _PAUSES:
-        # A supervisor may be holding its nodes meanwhile, so other runs get only the short pauses.
-        if _catch_up(folder, ended_job, for_others=pause < 10):
+        if _catch_up(folder, ended_job, is_pause_short=pause < 10):
             break
         time.sleep(pause)
     # Several runs may have shared the job.
@@ -148,7 +147,7 @@ def wake(folder: RunFolder, hook_arguments: Sequence[str]) -> None:
                     subprocess.run(report_command(user), cwd=user.path)
 
 
-def _catch_up(folder: RunFolder, ended_job: str | None, for_others: bool) -> bool:
+def _catch_up(folder: RunFolder, ended_job: str | None, is_pause_short: bool) -> bool:
     """Book what waits. Returns whether nothing is left that another try could mend."""
     problems: list[str] = []
     was_unanswered = folder.history().current.unanswered
@@ -166,9 +165,29 @@ def _catch_up(folder: RunFolder, ended_job: str | None, for_others: bool) -> boo
         print(problem, file=sys.stderr)
     history = folder.history()
     end_is_unseen = ended_job and history.status in LIVE and history.current.job_id == ended_job
-    waiting = [history, *(state.history for state in tried if for_others)]
-    is_tidy &= not (for_others and chains.any_needs_review(folder.state_directory))
-    return is_tidy and not end_is_unseen and not any(map(_met_passing_failure, waiting))
+    # A supervisor may be holding its nodes meanwhile, so for other runs only an outage gets the long pauses.
+    waiting = [history, *(state.history for state in tried if is_pause_short)]
+    is_tidy &= not (is_pause_short and chains.any_needs_review(folder.state_directory))
+    if not is_tidy or end_is_unseen or any(map(_met_passing_failure, waiting)):
+        return False
+    return not _any_met_an_outage(
+        folder.state_directory, history.cluster, {state.folder.id for state in tried}
+    )
+
+
+def _any_met_an_outage(state_directory: Path, cluster: str | None, tried: set[str]) -> bool:
+    """Whether a run waits for no more than an answer. No other job may come to book it tonight."""
+    for run in own_runs(state_directory):
+        with suppress(DamagedRun):  # It cannot be booked either.
+            history = run.history()
+            queued = history.current.queued
+            is_elsewhere = cluster and history.cluster not in (None, cluster)
+            if history.status is not Status.QUEUED or is_elsewhere:
+                continue
+            got_no_answer = queued and queued.retry_at is not None and not queued.refused_since
+            if got_no_answer or (run.id not in tried and is_in_backlog(history, time.time())):
+                return True
+    return False
 
 
 def _met_passing_failure(history: History) -> bool:

@@ -69,6 +69,47 @@ def test_the_run_completes_and_no_job_is_left_or_booked_twice(simulated, fault, 
         assert simulated.system.live() + simulated.system.live(hooks=True) == []
 
 
+def end_with_a_run_behind(simulation, waits_for):
+    """Returns the run that the first one's end is to book, and what brings that end about."""
+    first = simulation.book(max_attempts=1, walltime="6h")
+    (job,) = simulation.system.live()
+    simulation.start(first, job)
+    if waits_for == "an answer":
+        simulation.fault = lambda words: ("fail", False) if words[0] in ("oarsub", "sbatch") else None
+    second = simulation.book(max_attempts=1, **{"after": first.id} if waits_for == "its turn" else {})
+    simulation.fault, simulation.calls = lambda words: None, []
+    simulation.pass_time(600)
+    return second, lambda: simulation.end(first, job, "COMPLETED")
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("waits_for", ["its turn", "an answer"])
+def test_an_outage_at_the_last_jobs_end_leaves_no_other_run_without_a_job(simulated, waits_for, fault):
+    _, end = end_with_a_run_behind(simulated, waits_for)
+    end()
+    assert {"oarsub", "sbatch"} & {words[0] for words in simulated.calls}
+    for position in range(1, len(simulated.calls) + 1):
+        start_afresh(simulated)
+        simulated.fault = lambda words: None
+        second, end = end_with_a_run_behind(simulated, waits_for)
+        break_command(simulated, position, fault, False, 45)
+        end()
+        history = second.history()
+        assert history.status == "BOOKED", (simulated.calls[position - 1], history.reason)
+        *given_back, job = simulated.system.live()
+        assert job.id == history.current.job_id
+        # An empty list of jobs is a valid answer, and hides the one to delete.
+        assert not given_back or (fault == "nothing" and not simulated.start(second, *given_back))
+
+
+def test_a_refusal_of_another_run_does_not_hold_a_jobs_nodes_for_long(simulated):
+    second, end = end_with_a_run_behind(simulated, "an answer")
+    simulated.system.rule, began = lambda words: "the queue is closed", simulated.now
+    end()
+    assert "the queue is closed" in second.history().reason
+    assert simulated.now - began < 30
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 def test_cancel_removes_the_job_whichever_command_goes_wrong(simulated, fault):
     folder = simulated.book()
