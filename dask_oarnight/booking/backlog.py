@@ -167,7 +167,6 @@ def _catch_up(folder: RunFolder, ended_job: str | None, is_pause_short: bool) ->
     end_is_unseen = ended_job and history.status in LIVE and history.current.job_id == ended_job
     # A supervisor may be holding its nodes meanwhile, so for other runs only an outage gets the long pauses.
     waiting = [history, *(state.history for state in tried if is_pause_short)]
-    is_tidy &= not (is_pause_short and chains.any_needs_review(folder.state_directory))
     if not is_tidy or end_is_unseen or any(map(_met_passing_failure, waiting)):
         return False
     return not _any_met_an_outage(
@@ -176,16 +175,16 @@ def _catch_up(folder: RunFolder, ended_job: str | None, is_pause_short: bool) ->
 
 
 def _any_met_an_outage(state_directory: Path, cluster: str | None, tried: set[str]) -> bool:
-    """Whether a run waits for no more than an answer. No other job may come to book it tonight."""
+    """Whether a run could not be booked or moved for want of an answer. No other job may end tonight."""
     for run in own_runs(state_directory):
         with suppress(DamagedRun):  # It cannot be booked either.
             history = run.history()
-            queued = history.current.queued
-            is_elsewhere = cluster and history.cluster not in (None, cluster)
-            if history.status is not Status.QUEUED or is_elsewhere:
+            if cluster and history.cluster not in (None, cluster):
                 continue
+            queued = history.current.queued if history.status is Status.QUEUED else None
             got_no_answer = queued and queued.retry_at is not None and not queued.refused_since
-            if got_no_answer or (run.id not in tried and is_in_backlog(history, time.time())):
+            was_not_tried = run.id not in tried and is_in_backlog(history, time.time())
+            if got_no_answer or was_not_tried or chains.needs_review(run, history):
                 return True
     return False
 

@@ -140,15 +140,17 @@ class Booker:
         """For the backlog: a refusal goes into the run's account."""
         history = self._folder.history()
         when, queued = self.asked(history), history.current.queued
-        if self._waits_for_others(history, when):
-            return
         if queued and queued.behind and when.end:
             when = replace(when, or_later=True)
         try:
+            # A run settles down to await another only once the jobs that it gave back are gone.
+            if not self._folder.request.job and not (queued and queued.awaits):
+                strays.remove_withdrawn(self._folder, self.finder.backend)
+            if self._waits_for_others(history, when):
+                return
             if self._folder.request.job:
                 borrowing.start(self._folder, self._journal, self.finder.backend, history.current.number)
             else:
-                strays.remove_withdrawn(self._folder, self.finder.backend)
                 self._place_late(history, when)
         except NoRoom as error:
             self._queue(history, str(error), self._expiry(when))

@@ -11,7 +11,7 @@ from dask_oarnight import text
 from dask_oarnight.booking import strays
 from dask_oarnight.booking.booker import Booker
 from dask_oarnight.booking.giving_back import give_back
-from dask_oarnight.errors import BadInput, DamagedRun, OARNightError, Refused
+from dask_oarnight.errors import BadInput, OARNightError, Refused
 from dask_oarnight.runs.events import Booked, Cancelled, JobTerms, Vanished, Withdrawn
 from dask_oarnight.runs.folder import RunFolder, find, own_runs
 from dask_oarnight.runs.history import History
@@ -141,14 +141,6 @@ def may_change(folder: RunFolder, history: History) -> bool:
     """Whether ``review`` could change anything, which costs a question to the batch system."""
     is_free = history.status is Status.BOOKED and not predecessors.awaited(folder, history, time.time())
     return needs_review(folder, history) or (bool(folder.record.after) and is_free)
-
-
-def any_needs_review(state_directory: Path) -> bool:
-    for run in own_runs(state_directory):
-        with suppress(DamagedRun):  # Nothing can be done for it.
-            if run.record.after and needs_review(run, run.history()):
-                return True
-    return False
 
 
 def review(folder: RunFolder) -> bool:

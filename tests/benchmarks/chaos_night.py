@@ -285,16 +285,23 @@ class Night:
         self.cluster.revive_nodes()
         return not self.cluster.live_jobs() and not self.cluster.processes()
 
+    def is_left_to_the_follower(self):
+        if self.shape != "chain" or self.site.folder(self.follower).history().status != "BOOKED":
+            return False
+        jobs = {attempt.job_id for attempt in self.folder.history().attempts}
+        return jobs.isdisjoint(self.cluster.live_jobs()) and not self.cluster.processes()
+
+    def is_over(self):
+        # If no booker could move it as the first stage ended, the second rightly waits for its booked time.
+        if not wait(lambda: not self.is_left_to_the_follower(), 20, 1.5):
+            self.cluster.bring_forward(self.site.folder(self.follower).history().current.job_id)
+        return self.is_idle() and self.is_idle()
+
     def settle(self):
         """The status, once no job and no process is left. Until then no command of ours helps the run along."""
         wait(lambda: not self.is_live(), 15)
-        if self.shape == "chain" and self.folder.history().status == "COMPLETED":
-            follower = self.site.folder(self.follower)
-            # If batch commands failed as the first stage ended, it rightly keeps the time that it was booked for.
-            if not wait(lambda: follower.history().status != "BOOKED", 45):
-                self.cluster.bring_forward(follower.history().current.job_id)
         # OAR takes nearly six minutes to give up a job whose executor has died.
-        if not wait(lambda: self.is_idle() and self.is_idle(), 420, 1.5):
+        if not wait(self.is_over, 420, 1.5):
             self.outcome.problems.append(f"left: {self.cluster.live_jobs()} {self.cluster.processes()}")
         return self.site.status(self.run)
 

@@ -10,6 +10,8 @@ from dask_oarnight.control import actions
 from dask_oarnight.errors import BackendDown
 from dask_oarnight.tracking.refresh import refresh_status
 
+SUBMITS = ("oarsub", "sbatch")
+
 
 @pytest.fixture
 def tmp_path(memory_path):
@@ -58,7 +60,7 @@ def test_the_run_completes_and_no_job_is_left_or_booked_twice(simulated, fault, 
     calls = list(simulated.calls)
     assert len({words[0] for words in calls}) >= 3
     cases = [(position, False) for position in range(1, len(calls) + 1)]
-    cases += [(position, True) for position, words in enumerate(calls, 1) if words[0] in ("oarsub", "sbatch")]
+    cases += [(position, True) for position, words in enumerate(calls, 1) if words[0] in SUBMITS]
     for position, has_effect in cases:
         print("Breaking", calls[position - 1][:3], "with its effect" * has_effect)
         start_afresh(simulated)
@@ -69,43 +71,49 @@ def test_the_run_completes_and_no_job_is_left_or_booked_twice(simulated, fault, 
         assert simulated.system.live() + simulated.system.live(hooks=True) == []
 
 
-def end_with_a_run_behind(simulation, waits_for):
-    """Returns the run that the first one's end is to book, and what brings that end about."""
-    first = simulation.book(max_attempts=1, walltime="6h")
+def run_with_another_behind(simulation, follows):
+    """The first run has started. The second follows it, or else could not be booked for want of an answer."""
+    first = simulation.book(walltime="6h")
     (job,) = simulation.system.live()
     simulation.start(first, job)
-    if waits_for == "an answer":
-        simulation.fault = lambda words: ("fail", False) if words[0] in ("oarsub", "sbatch") else None
-    second = simulation.book(max_attempts=1, **{"after": first.id} if waits_for == "its turn" else {})
+    simulation.fault = lambda words: None if follows or words[0] not in SUBMITS else ("fail", False)
+    second = simulation.book(max_attempts=1, **{"after": first.id} if follows else {})
     simulation.fault, simulation.calls = lambda words: None, []
     simulation.pass_time(600)
-    return second, lambda: simulation.end(first, job, "COMPLETED")
+    return first, job, second
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("waits_for", ["its turn", "an answer"])
-def test_an_outage_at_the_last_jobs_end_leaves_no_other_run_without_a_job(simulated, waits_for, fault):
-    _, end = end_with_a_run_behind(simulated, waits_for)
-    end()
-    assert {"oarsub", "sbatch"} & {words[0] for words in simulated.calls}
-    for position in range(1, len(simulated.calls) + 1):
+@pytest.mark.parametrize(
+    ("follows", "ending"), [(False, "COMPLETED"), (True, "COMPLETED"), (True, "FAILED"), (True, "TIMED_OUT")]
+)
+def test_an_outage_at_a_jobs_end_changes_nothing_for_the_run_behind(simulated, follows, ending, fault):
+    first, job, second = run_with_another_behind(simulated, follows)
+    simulated.end(first, job, ending)
+    calls, statuses = simulated.calls, [first.history().status, second.history().status]
+    assert statuses[1] == ("QUEUED" if ending == "FAILED" else "BOOKED")
+    for position, words in enumerate(calls, 1):
+        print("Breaking", words[:3])
         start_afresh(simulated)
         simulated.fault = lambda words: None
-        second, end = end_with_a_run_behind(simulated, waits_for)
+        first, job, second = run_with_another_behind(simulated, follows)
         break_command(simulated, position, fault, False, 45)
-        end()
-        history = second.history()
-        assert history.status == "BOOKED", (simulated.calls[position - 1], history.reason)
-        *given_back, job = simulated.system.live()
-        assert job.id == history.current.job_id
+        simulated.end(first, job, ending)
+        histories = first.history(), second.history()
+        assert [history.status for history in histories] == statuses
+        wanted = {history.current.job_id for history in histories if history.status == "BOOKED"}
+        live = {job.id: job for job in simulated.system.live()}
+        assert wanted <= live.keys()
         # An empty list of jobs is a valid answer, and hides the one to delete.
-        assert not given_back or (fault == "nothing" and not simulated.start(second, *given_back))
+        for stray in live.keys() - wanted:
+            assert fault == "nothing"
+            assert not simulated.start(second, live[stray])
 
 
 def test_a_refusal_of_another_run_does_not_hold_a_jobs_nodes_for_long(simulated):
-    second, end = end_with_a_run_behind(simulated, "an answer")
+    first, job, second = run_with_another_behind(simulated, follows=False)
     simulated.system.rule, began = lambda words: "the queue is closed", simulated.now
-    end()
+    simulated.end(first, job, "COMPLETED")
     assert "the queue is closed" in second.history().reason
     assert simulated.now - began < 30
 
@@ -135,7 +143,7 @@ def test_a_job_that_appears_long_after_its_submission_hung_is_removed(simulated)
     delayed = []
 
     def hang_once(words):
-        if words[0] in ("oarsub", "sbatch") and not delayed:
+        if words[0] in SUBMITS and not delayed:
             delayed.append(words)
             return "hang", False
         return None
