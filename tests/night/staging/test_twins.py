@@ -5,7 +5,6 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from support.site import until
 
 from dask_oarnight.night.staging import task_log
 from dask_oarnight.night.staging.copies import CopyList
@@ -31,9 +30,10 @@ class Night:
         self.next_attempt()
 
     def tick(self):
-        """Files' dates come from a coarser clock than Python's."""
-        now, probe = time.time(), self.directory / "clock"
-        until(lambda: probe.touch() or probe.stat().st_ctime > now)
+        """A task's start is dated by the coarse clock, which may lag even behind a new file's date."""
+        now = time.time()
+        while time.clock_gettime(task_log._FILES_CLOCK) <= now:
+            time.sleep(0.001)
 
     def next_attempt(self):
         self.number = len(self.attempts) + 1
