@@ -137,8 +137,9 @@ def test_a_run_completes_through_a_maintenance_gap_and_a_pre_emption(slurm, test
     run = slurm.submit(AUTOSAVED, *flags)
     until(lambda: slurm.folder(run).history().attempt(1).started, what=slurm.account)
     assert own_job(slurm, testbed)["TimeLimit"] in ("00:02:00", "00:03:00")
-    until(lambda: slurm.folder(run).history().attempt(2).booked, 300, slurm.account)
+    # Now, or Slurm could squeeze the next job into the rest of the gap, where it would time out too.
     testbed.root("scontrol", "delete", "Reservation=maintenance")
+    until(lambda: slurm.folder(run).history().attempt(2).booked, 300, slurm.account)
 
     for node in nodes:
         slurm.await_file(f"waiting-2-{node}")
