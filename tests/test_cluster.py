@@ -115,6 +115,7 @@ def test_dask_settings_of_the_afternoon_reach_scheduler_and_workers(local):
         pytest.param(["--resources", "a=1"], id="command line", marks=pytest.mark.meets_dependencies),
     ],
 )
+@pytest.mark.long
 def test_what_a_site_and_a_dask_jobqueue_script_bring_along(local, tmp_path, arguments):
     local.configure(
         """

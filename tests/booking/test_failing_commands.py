@@ -48,6 +48,7 @@ def break_command(simulation, position, fault, has_effect, seconds):
 
 def start_afresh(simulation):
     simulation.system, simulation.calls = type(simulation.system)(), []
+    simulation.fault = lambda words: None
     shutil.rmtree(simulation.state)
 
 
@@ -95,7 +96,6 @@ def test_an_outage_at_a_jobs_end_changes_nothing_for_the_run_behind(simulated, f
     for position, words in enumerate(calls, 1):
         print("Breaking", words[:3])
         start_afresh(simulated)
-        simulated.fault = lambda words: None
         first, job, second = run_with_another_behind(simulated, follows)
         break_command(simulated, position, fault, False, 45)
         simulated.end(first, job, ending)

@@ -28,6 +28,7 @@ def test_the_readmes_example(local):
     assert "<svg" in local.runs()[0].report.read_text()
 
 
+@pytest.mark.long
 def test_code_is_frozen_and_data_is_not(local):
     local.write("pyproject.toml")
     local.write("lib/extra.py", "VALUE = 'booked'")

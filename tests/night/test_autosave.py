@@ -71,6 +71,7 @@ SCRIPT = """
 
 
 @pytest.mark.meets_dependencies
+@pytest.mark.long
 def test_a_second_attempt_runs_only_what_it_must_and_says_why(local):
     run = local.submit(
         SCRIPT, "--autosave", "--stop-margin", "15s", "--max-attempts", 2, "--cores", 2, "--processes", 1

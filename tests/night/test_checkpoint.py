@@ -186,6 +186,7 @@ BUGGY = """
 """
 
 
+@pytest.mark.long
 def test_new_code_or_new_inputs_void_the_results_unless_the_user_vouches(local):
     local.write("input.txt", "old")
     local.leave_out_dask()

@@ -128,6 +128,7 @@ def agent_of(local, run, node):
 
 
 @pytest.mark.parametrize(("victim", "ending"), [("supervisor", "INTERRUPTED"), (None, "TIMED_OUT")])
+@pytest.mark.long
 def test_a_job_that_ends_during_stage_out_is_not_complete(local, victim, ending):
     local.leave_out_dask(["scheduler"])
     flags = ["--job-script-epilogue", "touch copying; sleep 30", "--walltime", "10m" if victim else "12s"]

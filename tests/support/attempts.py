@@ -24,6 +24,7 @@ from dask_oarnight.saving.dependencies.observation import Witness
 from dask_oarnight.saving.dependencies.packages import PackageTable
 from dask_oarnight.saving.dependencies.places import Places
 from dask_oarnight.tracking import progress_check
+from support.site import TICK_OVER
 
 
 def script(source, **variables):
@@ -76,7 +77,7 @@ class Attempts:
 
     def pass_time(self):
         """Until a file written now gets a date that is clearly later than all that came before."""
-        probe, later = self.root / "clock", time.time_ns() + 25 * 10**6
+        probe, later = self.root / "clock", time.time_ns() + int(TICK_OVER * 1e9)
         while probe.touch() or probe.stat().st_ctime_ns <= later:
             time.sleep(0.005)
 

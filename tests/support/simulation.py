@@ -9,7 +9,7 @@ import re
 import subprocess
 import time
 from contextlib import redirect_stderr, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cache
 from pathlib import Path
@@ -287,7 +287,9 @@ class Simulation:
         resolved = config.resolve(
             usual | options | {"backend": self.system.name, "state_directory": self.state}
         )
-        return LocalSubmission(resolved, Program.of_script(self.script)).book().folder
+        # The script imports nothing, and listing the installed packages would be a third of a test's time.
+        program = replace(Program.of_script(self.script), package_path=[])
+        return LocalSubmission(resolved, program).book().folder
 
     def oarnight(self, command, *words, code=0):
         """Run a command in this process. ``code`` is the status to expect."""

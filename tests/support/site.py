@@ -11,11 +11,14 @@ import time
 from pathlib import Path
 
 from dask_oarnight.runs.folder import RunFolder, scan
+from dask_oarnight.runs.past import TICK
 from dask_oarnight.runs.states import LIVE
 from support import command_server, preloading
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
+# Seconds after which a file's date is clearly later than an event.
+TICK_OVER = 1.25 * TICK / 1e9
 
 SAVINGS = {
     # Charts cost each attempt seconds, and Matplotlib does not load with this. See draw_charts.
@@ -25,16 +28,16 @@ SAVINGS = {
     "SSL_CERT_FILE": os.devnull,
 }
 # Lets a script wait on a condition that the test controls, from any node.
-GATE = """
+GATE = f"""
 import os, pathlib, time
 
 def mark(name, content=""):
-    pathlib.Path(f".{name}.{os.getpid()}").write_text(str(content))
-    os.rename(f".{name}.{os.getpid()}", name)
+    pathlib.Path(f".{{name}}.{{os.getpid()}}").write_text(str(content))
+    os.rename(f".{{name}}.{{os.getpid()}}", name)
 
 def wait_for(name):
     # An edit within a clock tick before a program starts passes for that program's, so the tick must be over.
-    while not os.path.exists(name) or time.time() < os.path.getctime(name) + 0.025:
+    while not os.path.exists(name) or time.time() < os.path.getctime(name) + {TICK_OVER}:
         time.sleep(0.05)
 
 def node():
@@ -43,7 +46,7 @@ def node():
 
 def tally(name, line):
     with open(name, "a") as file:
-        file.write(f"{line}\\n")
+        file.write(f"{{line}}\\n")
 """
 
 # An interpreter for the night, with which some of its processes never come up.

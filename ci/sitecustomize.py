@@ -19,7 +19,16 @@ class LateNumPy:
                 raise ModuleNotFoundError(name)
 
 
-sys.meta_path.insert(0, LateNumPy)
+class NoMatplotlib:
+    """With the tests' MPLBACKEND it refuses to load, but only after most of its imports."""
+
+    @staticmethod
+    def find_spec(name, *_):
+        if name == "matplotlib" and os.environ.get("MPLBACKEND") == "none":
+            raise ImportError("MPLBACKEND is none")
+
+
+sys.meta_path[:0] = [LateNumPy, NoMatplotlib]
 # Imports leave little garbage, and the collector would search for it hundreds of times.
 gc.set_threshold(200_000)
 atexit.register(gc.freeze)
