@@ -73,3 +73,20 @@ def test_nothing_is_written_to_a_process_that_has_taken_the_number(tmp_path):
         (tmp_path / "stack").write_text(f"{os.getpid()} 1 {data.fileno()} 0\n")
         assert take(tmp_path) == ""
     assert (tmp_path / "data").read_text() == ""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It needs Linux's scheduler.")
+def test_a_short_script_cannot_end_before_the_answering_thread_has_begun(tmp_path):
+    """Python before 3.11.6 then crashes as it ends."""
+    script = """
+import os, pathlib, sys
+from dask_oarnight.night.inspection import stacks
+
+# As on a busy node, a new thread gets no core until this one waits.
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+for threads in range(2, 12):
+    stacks.allow(pathlib.Path("stack"))
+    assert len(sys._current_frames()) == threads
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

@@ -36,14 +36,18 @@ def allow(path: Path) -> None:
         descriptor = files.private_opener(str(path), os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND)
         requests, pipe = os.pipe()
         faulthandler.register(_SIGNAL, descriptor, all_threads=True)
+        has_begun = threading.Event()
         # Unknown to threading, since a script may join every thread that it finds there.
-        _thread.start_new_thread(_answer, (requests, descriptor))
+        _thread.start_new_thread(_answer, (requests, descriptor, has_begun))
+        # Python before 3.11.6 crashes if it ends first, which a short script on a busy node can.
+        has_begun.wait()
         os.register_at_fork(after_in_child=lambda: faulthandler.unregister(_SIGNAL))
         heading = f"{os.getpid()} {threading.get_ident()} {pipe} {os.fstat(pipe).st_ino}\n"
         os.write(descriptor, heading.encode())
 
 
-def _answer(requests: int, descriptor: int) -> None:
+def _answer(requests: int, descriptor: int, has_begun: threading.Event) -> None:
+    has_begun.set()
     with suppress(OSError):  # The user's code has closed the pipe.
         while os.read(requests, 64):
             faulthandler.dump_traceback(descriptor, all_threads=True)
