@@ -9,7 +9,7 @@ import uuid
 from pathlib import Path
 
 from support import command_server
-from support.site import ROOT, Site, until
+from support.site import ROOT, Site, is_under_test, until
 
 ALPHA = [f"alpha-{number}.oar.test" for number in (1, 2, 3)]
 AWKWARD_FOLDER = 'l\'été "$HOME" `id` !x'
@@ -48,7 +48,7 @@ class OarTestbed:
             "NAME": name,
             "SHARE": f"{ROOT} {sys.prefix} {os.environ.get('OARNIGHT_WHEELS', '')}",
             "NODES": " ".join(nodes or ()),
-            "FRUGAL": "yes" if (_is_under_test() if frugal is None else frugal) else "",
+            "FRUGAL": "yes" if (is_under_test() if frugal is None else frugal) else "",
         }
         self._settings = [f"OAR_TESTBED_{key}={value}" for key, value in settings.items()]
         self.hosts = nodes or ["alpha-1", "alpha-2", "alpha-3", "beta-1", "beta-2", "gamma-1"]
@@ -132,7 +132,7 @@ class OarTestbed:
         flags = ["--reservation", "now", "--walltime", "10m"]
         home = self.directory / "home" / user
         inside, prefix = Path("/home", user, name), self.command("run", user=user)
-        return Site(home / name, inside, prefix, flags=flags, forks_commands=_is_under_test())
+        return Site(home / name, inside, prefix, flags=flags, forks_commands=is_under_test())
 
     def afterwards(self, repair, *arguments):
         """Have the next test's reset undo a change, which costs less than a new cluster."""
@@ -208,11 +208,6 @@ class ComposeTestbed(OarTestbed):
 
     def files_of(self, host):
         return self.directory / host
-
-
-def _is_under_test():
-    """Tests are spared what start-up work they can be. The benchmarks need the real costs."""
-    return "PYTEST_CURRENT_TEST" in os.environ
 
 
 def require_root():

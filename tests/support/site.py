@@ -28,16 +28,16 @@ SAVINGS = {
     "SSL_CERT_FILE": os.devnull,
 }
 # Lets a script wait on a condition that the test controls, from any node.
-GATE = f"""
+GATE = """
 import os, pathlib, time
 
 def mark(name, content=""):
-    pathlib.Path(f".{{name}}.{{os.getpid()}}").write_text(str(content))
-    os.rename(f".{{name}}.{{os.getpid()}}", name)
+    pathlib.Path(f".{name}.{os.getpid()}").write_text(str(content))
+    os.rename(f".{name}.{os.getpid()}", name)
 
 def wait_for(name):
     # An edit within a clock tick before a program starts passes for that program's, so the tick must be over.
-    while not os.path.exists(name) or time.time() < os.path.getctime(name) + {TICK_OVER}:
+    while not os.path.exists(name) or time.time() < os.path.getctime(name) + TICK_OVER:
         time.sleep(0.05)
 
 def node():
@@ -46,8 +46,9 @@ def node():
 
 def tally(name, line):
     with open(name, "a") as file:
-        file.write(f"{{line}}\\n")
+        file.write(f"{line}\\n")
 """
+GATE += f"\nTICK_OVER = {TICK_OVER}\n"
 
 # An interpreter for the night, with which some of its processes never come up.
 _WITHOUT_ROLES = """#!/bin/sh
@@ -56,6 +57,11 @@ exec {python} "$@"
 """
 # A forked command would not heed these.
 _READ_AT_START = re.compile(r"(DASK_(?!CONFIG$)|PYTHON|LC_|LD_|TZ$|TMPDIR$)")
+
+
+def is_under_test():
+    """Tests are spared what start-up work they can be. The benchmarks need the real costs."""
+    return "PYTEST_CURRENT_TEST" in os.environ
 
 
 def until(condition, timeout=150, what=None):
