@@ -46,7 +46,8 @@ with Client() as client:
     print(json.dumps({"head": socket.gethostname(), "total": sum(squares)}))
     if run.attempt == 1:
         run.interrupt("half way")
-    client.submit(draw).result()
+    else:
+        client.submit(draw).result()
 """
 COUNTER = """
 from pathlib import Path
