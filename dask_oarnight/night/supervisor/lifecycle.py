@@ -216,6 +216,8 @@ class Supervisor:
         await self._server.renew(messages.Renew(self._plan.restarts, restage))
         if old_scheduler and not await settled([old_scheduler.exit], 5):
             old_scheduler.process.kill()
+        first_node = next(iter(self._server.node_table.nodes.values()))
+        self._abort_if_no_node_is_left(first_node)
         if not self._is_ending():
             self._launch()
 
@@ -343,6 +345,10 @@ class Supervisor:
             events.NodeFailed(attempt=self._number, host=node.name, trouble=node.trouble, reason=node.reason)
         )
         self._parts.script.hear_of_failure(node)
+        self._abort_if_no_node_is_left(node)
+
+    def _abort_if_no_node_is_left(self, node: NodeState) -> None:
+        """``node`` is the one whose trouble the reason tells."""
         node_table = self._server.node_table
         # A program that has started needs nothing more of the agents.
         if not node_table.usable and (self._request.dask or not self._server.settled.is_set()):

@@ -71,7 +71,9 @@ class NodeTable:
 
     @property
     def is_settled(self) -> bool:
-        return self.any_was_ready and (not self.patient or all(node.was_ready for node in self.usable))
+        """Whether the script may go on. A node that was ready, and has gone since, is no ground for that."""
+        readiness = [node.was_ready for node in self.usable]
+        return any(readiness) and (not self.patient or all(readiness))
 
     @property
     def is_starved(self) -> bool:

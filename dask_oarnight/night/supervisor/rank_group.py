@@ -56,6 +56,9 @@ class RankGroup(ScriptProcess):
 
     def _start(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         self._nodes = self._server.node_table.ready
+        if not self._nodes:
+            self.exit.set_result(1)
+            return
         self._gathering = [*command, str(len(self._nodes) * self._each)], environment
         with suppress(OSError):  # It is there from before a hold.
             os.symlink("script.log", self._folder.log(self._attempt, "rank-0"))
@@ -143,6 +146,8 @@ class RankGroup(ScriptProcess):
     def failure(self, code: int) -> Ending:
         if self.pid:
             return super().failure(code)
+        if not self._nodes:
+            return Ending(Status.INTERRUPTED, "No node is left of those that were ready to start the ranks.")
         for node in self._nodes:
             if node.trouble:
                 return Ending(
