@@ -90,7 +90,7 @@ BOOKED, STARTED, SCRIPT_BEGUN, STAGING_OUT = -2, -1, 0, TASKS + 1
 # What the reason of an attempt that did not complete must say, for one of the faults that struck.
 NAMED_BY = {
     "kill": r"killed|SIGKILL|is lost|was lost|EXIT_VALUE_OAREXEC",
-    "cut_off": r"is lost|was lost|a node failed|PING_CHECKER|did not start|not be reached",
+    "cut_off": r"is lost|was lost|is unreachable|a node failed|PING_CHECKER|did not start|not be reached",
     "pre_empt": "pre-empted",
     "fill_disk": r"disk was full|No space left",
     "break_commands": r"bad day|did not start|did not say why",
