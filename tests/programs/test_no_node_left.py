@@ -1,15 +1,14 @@
 """A program that has yet to start when its nodes go must not leave the job idle until its end."""
 
-import hashlib
-import os
+import asyncio
+import math
 
 import psutil
 from support.site import until
 
 from dask_oarnight.night.common import plan
 from dask_oarnight.night.supervisor.node_table import NodeTable
-from dask_oarnight.runs import claims
-from dask_oarnight.runs.paths import StatePaths
+from dask_oarnight.night.supervisor.script_process import turn
 
 NOTE_AGENT = ["--health-check", 'echo $PPID >"$OARNIGHT_DIRECTORY/agent"']
 
@@ -34,13 +33,15 @@ def test_a_slow_node_is_waited_for_once_the_ready_one_is_lost():
 
 
 def test_ranks_whose_node_is_lost_while_they_wait_their_turn_are_interrupted(local):
-    digest = hashlib.sha256(os.fsencode(local.directory.resolve())).hexdigest()[:16]
-    turn = StatePaths(local.state).starts / digest
-    turn.parent.mkdir(mode=0o700, parents=True)
-    with claims.claim(turn):
-        run = local.submit("true", "--ranks-per-node", 1, *NOTE_AGENT, name="run.sh")
-        until(plan.host_file(local.folder(run), 1).exists)
-        lose_the_node(local, run)
+    async def lose_it_during_anothers_turn():
+        async with turn(local.state, str(local.directory), give_up=math.inf):
+            run = local.submit("true", "--ranks-per-node", 1, *NOTE_AGENT, name="run.sh")
+            until(plan.host_file(local.folder(run), 1).exists)
+            lose_the_node(local, run)
+        return run
+
+    local.state.mkdir(mode=0o700, parents=True, exist_ok=True)
+    run = asyncio.run(lose_it_during_anothers_turn())
     assert local.finish(run, "INTERRUPTED")["reason"].startswith("No node is left")
 
 
