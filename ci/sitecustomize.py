@@ -1,4 +1,4 @@
-"""Makes each Python of a frugal testbed cheaper to start. An attempt starts half a dozen, and they live for seconds."""
+"""Makes each Python of a test cheaper to start. An attempt starts half a dozen, and they live for seconds."""
 
 import atexit
 import gc

@@ -1,5 +1,6 @@
 """Today's code with that of earlier releases, on real OAR and sshd. It needs the project's git history."""
 
+import compileall
 import os
 import shutil
 import subprocess
@@ -56,6 +57,8 @@ class Installation:
         else:
             archive = subprocess.check_output(["git", "archive", release, "dask_oarnight"], cwd=HISTORY)
             subprocess.run(["tar", "-x"], input=archive, cwd=self._packages, check=True)
+        # As pip does. The user cannot write here, so each of their processes would compile it again.
+        compileall.compile_dir(self._packages, quiet=1)
 
     def give_to(self, site):
         site.forks_commands = False  # Forked commands would be today's.
