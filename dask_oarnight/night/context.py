@@ -1,5 +1,6 @@
 """``current_run()``: what the script and its tasks can know about the run, and ask of it."""
 
+import atexit
 import logging
 import os
 import sys
@@ -48,6 +49,7 @@ class Session:
         self.live_owners: Callable[[], Collection[Hashable] | None] = lambda: [None]
         self.is_listening = self.is_worker = False
         self._has_asked = False
+        self._listener: BlockingLink | None = None
         self._callbacks: dict[Hashable, list[Callable[[], object]]] = {}
         self._cut_short: set[Hashable] = set()
         self._noted: set[str] = set()
@@ -200,7 +202,12 @@ class Session:
             with suppress(OSError):  # With no supervisor, no order will come.
                 link = BlockingLink(self.plan.supervisor, self.folder.certificate)
                 link.send(messages.ListenerGreeting())
+                self._listener = link
                 threading.Thread(target=self._obey, args=(link,), name="oarnight-stop", daemon=True).start()
+
+    def stop_listening(self) -> None:
+        if self._listener:
+            self._listener.hang_up()
 
     def _obey(self, link: BlockingLink) -> None:
         with suppress(OSError):  # The supervisor has gone.
@@ -230,6 +237,13 @@ def session() -> Session | None:
     if found := _sessions.get(pid):
         return found
     return _sessions.setdefault(pid, Session()) if process.RUN in os.environ else None
+
+
+@atexit.register
+def _stop_listening() -> None:
+    """OpenSSL frees its tables at exit, and a thread still inside it would crash a script that had finished."""
+    if own := _sessions.get(os.getpid()):
+        own.stop_listening()
 
 
 def _note_use(name: str) -> None:

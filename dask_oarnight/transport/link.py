@@ -6,6 +6,7 @@ Files would not do: NFS can hide a new one for a minute, and cannot tell that a 
 import asyncio
 import socket
 import ssl
+import threading
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from functools import cache
@@ -81,10 +82,24 @@ class BlockingLink:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = tls(certificate).wrap_socket(connection)
         self._socket.settimeout(None)
+        self._in_openssl = threading.Lock()
 
     def send(self, message: Message) -> None:
-        self._socket.sendall(message.encode())
+        with self._in_openssl:
+            self._socket.sendall(message.encode())
 
     def receive_all(self, expected: type[Answer] | None = None) -> Iterator[Message]:
         with self._socket, self._socket.makefile("rb") as lines:
-            yield from (decode(line, expected) for line in lines)
+            while True:
+                with self._in_openssl:
+                    line = lines.readline()
+                if not line:
+                    return
+                yield decode(line, expected)
+
+    def hang_up(self) -> None:
+        """From another thread. Once this returns, the link's own thread is out of OpenSSL for good."""
+        with suppress(OSError):  # It is closed already.
+            # The subclass's method would drop the TLS state that the other thread is using.
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+        self._in_openssl.acquire()
