@@ -117,6 +117,14 @@ AUTOSAVED = """
             time.sleep(600)
         print(json.dumps(squares))
 """
+ONLY_THE_FIRST_MAY_SHRINK = """
+    case "$*" in *--job-name=script.*.1\\ *) exec /usr/bin/sbatch "$@" ;; esac
+    for word; do
+        shift
+        case $word in --time-min=*) ;; *) set -- "$@" "$word" ;; esac
+    done
+    exec /usr/bin/sbatch "$@"
+"""
 
 
 @pytest.mark.timeout(900)
@@ -124,6 +132,8 @@ def test_a_run_completes_through_a_maintenance_gap_and_a_pre_emption(slurm, test
     nodes = ["node1", "node2", "node3"]
     # The booking does not know of this maintenance: Slurm itself must shorten the job.
     slurm.stand_in("scontrol", 'case "$*" in *reservation) exit 1 ;; esac; exec /usr/bin/scontrol "$@"')
+    # Backfill may halve any job that allows it, and a short second job would be at its end when pre-empted.
+    slurm.stand_in("sbatch", ONLY_THE_FIRST_MAY_SHRINK)
     # On a working day, a site's policy would keep the next attempt for the night.
     holidays = [time.strftime("%F", time.localtime(time.time() + 86400 * days)) for days in (-1, 0, 1)]
     slurm.flags = [
@@ -137,9 +147,9 @@ def test_a_run_completes_through_a_maintenance_gap_and_a_pre_emption(slurm, test
     run = slurm.submit(AUTOSAVED, *flags)
     until(lambda: slurm.folder(run).history().attempt(1).started, what=slurm.account)
     assert own_job(slurm, testbed)["TimeLimit"] in ("00:02:00", "00:03:00")
-    # Now, or Slurm could squeeze the next job into the rest of the gap, where it would time out too.
     testbed.root("scontrol", "delete", "Reservation=maintenance")
     until(lambda: slurm.folder(run).history().attempt(2).booked, 300, slurm.account)
+    assert own_job(slurm, testbed).items() >= {"TimeLimit": "00:04:00", "TimeMin": "N/A"}.items()
 
     for node in nodes:
         slurm.await_file(f"waiting-2-{node}")
