@@ -1,8 +1,10 @@
 """``job``: runs the script in a job that the user holds. That job is never signalled, ended or extended."""
 
 import os
+import signal
 import subprocess
 import time
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -98,6 +100,8 @@ def _enter(folder: RunFolder, backend: Backend, job: HeldJob, number: int) -> st
         code = process.poll()
         files.see_new_files(folder.attempt(number))
         if os.path.isdir(folder.presence(number)):
+            if code is None and backend.ends_what_is_left:
+                _let_go(process)
             return None
         if code is not None:
             files.see_new_files(folder.logs(number))
@@ -105,3 +109,14 @@ def _enter(folder: RunFolder, backend: Backend, job: HeldJob, number: int) -> st
             return f"its launch {how_it_ended(code)}. {last_words}".strip()
         time.sleep(0.1)
     return f"{job.hosts[0]} showed no sign of it in {text.duration(_START_PATIENCE)}. Does it see {folder}?"
+
+
+def _let_go(entry: subprocess.Popen[bytes]) -> None:
+    """Leave the attempt to the job, so that nothing here can take it along at a logout.
+
+    ``srun`` cancels its step when it is asked to end, and its child does so when ``srun`` is killed.
+    Killed at one stroke, neither can.
+    """
+    with suppress(OSError):  # It then stays until the attempt ends.
+        os.killpg(entry.pid, signal.SIGKILL)
+        entry.wait()

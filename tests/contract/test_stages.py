@@ -77,12 +77,14 @@ IN_A_JOB = """
     import json, subprocess
     from distributed import Client
     from dask_oarnight import current_run
+    import gate
 
     def leave_a_daemon():
         subprocess.Popen(["setsid", "-f", "sleep", "901"])
 
     leave_a_daemon()
     workers = Client().run(leave_a_daemon)
+    gate.wait_for("logged out")
     print(json.dumps([len(workers), current_run().time_left.total_seconds()]))
 """
 WAITING = """
@@ -100,6 +102,10 @@ def test_two_scripts_run_in_a_job_booked_by_hand_and_leave_it_as_it_was(system):
     site.flags = ["--job", job]
 
     first = site.submit(IN_A_JOB)
+    # What stayed where the command was typed could take the run along at a logout.
+    on_frontend = partial(site.run, "ps", "xww", "-o", "args=")
+    until(lambda: f"{first}/launch" not in on_frontend().stdout, 20, lambda: on_frontend().stdout)
+    site.write("logged out")
     (attempt,) = site.finish(first)["attempts"]
     workers, seconds_left = site.printed(first)
     assert (attempt["job_id"], len(attempt["nodes"]), workers) == (job, 2, 2 * system.threads_per_core)
